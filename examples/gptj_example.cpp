@@ -27,7 +27,7 @@ RunOptions options_for(const World& world, const GptjSettings& settings, const G
 int run(World& world, const std::string& named_ini) {
   const Ini ini = Ini::read(named_ini.empty() ? default_gptj_ini().string() : named_ini);
   log::info("reading {}", ini.name());
-  warn_of_unknown_keys(ini);
+  warn_of_unknown_names(ini);
   const GptjSettings settings = read_gptj_settings(ini);
   const GptjJob job(ini, settings);
 

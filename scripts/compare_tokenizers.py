@@ -1,18 +1,20 @@
 #!/usr/bin/env python3
 """Compares Lockstep's ids and decoded text with Hugging Face's on varied strings.
 
-Needs a build with tests, and the tokenizers and transformers packages. Example:
+Needs a build with tests, and the tokenizers, transformers and sentencepiece packages. Example:
     scripts/compare_tokenizers.py openai-community/gpt2 tests/fixtures/tokenizers/*/
 """
 
 import argparse
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import huggingface_hub
+import sentencepiece
 import tokenizers
 import transformers
 
@@ -70,12 +72,31 @@ def reference_for(folder: Path) -> tokenizers.Tokenizer:
     return transformers.AutoTokenizer.from_pretrained(folder).backend_tokenizer
 
 
+def is_legacy_sentencepiece(folder: Path) -> bool:
+    if (folder / "tokenizer.json").exists() or not (folder / "tokenizer.model").exists():
+        return False
+    config = folder / "tokenizer_config.json"
+    return not config.exists() or json.loads(config.read_bytes()).get("legacy") is not False
+
+
+def sentencepiece_ids(
+    folder: Path, reference: tokenizers.Tokenizer, added: list[str], text: str
+) -> list[int]:
+    """What `legacy` means. transformers 5 differs from it on text that begins with a space."""
+    model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
+    ids = reference.encode("").ids
+    for piece in re.split(f"({'|'.join(map(re.escape, added))})", text):
+        ids += [reference.token_to_id(piece)] if piece in added else model.encode(piece)
+    return ids
+
+
 def reference_cases(folder: Path, count: int) -> list[dict]:
     reference = reference_for(folder)
     added = [token.content for _, token in sorted(reference.get_added_tokens_decoder().items())]
+    legacy = is_legacy_sentencepiece(folder)
     cases = []
     for text in varied_strings(count, added):
-        ids = reference.encode(text).ids
+        ids = sentencepiece_ids(folder, reference, added, text) if legacy else reference.encode(text).ids
         cases.append({"input": text, "ids": ids, "text": reference.decode(ids, skip_special_tokens=False)})
     return cases
 

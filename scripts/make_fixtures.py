@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Writes the tiny random-weight checkpoints of tests/fixtures, with what transformers computes for them.
 
-Needs torch and transformers. Usage: scripts/make_fixtures.py [--output DIR] [--seed N] [NAME...]
+Needs torch and transformers 5.27 or later.
+Usage: scripts/make_fixtures.py [--output DIR] [--seed N] [NAME...]
 """
 
 import argparse
@@ -160,60 +161,10 @@ def random_model(fixture: Fixture) -> Any:
     return model.to(fixture.dtype)
 
 
-def rms(values: Tensor, epsilon: float) -> Tensor:
-    return values / (values.square().mean(-1, keepdim=True) + epsilon).sqrt()
-
-
-def mamba2_mixer(mixer: Any, config: Any, u: Tensor) -> Tensor:
-    """The recurrence of the paper, a token at a time, with the gated norm taken over each group."""
-    heads, groups, taps = config.num_heads, config.n_groups, config.conv_kernel
-    channels, states = heads * config.head_dim, groups * config.state_size
-    z, raw, dt = mixer.in_proj(u).split([channels, channels + 2 * states, heads], -1)
-    windows = functional.pad(raw, (0, 0, taps - 1, 0)).unfold(1, taps, 1)
-    convolved = functional.silu((windows * mixer.conv1d.weight[:, 0]).sum(-1) + mixer.conv1d.bias)
-    x, b, c = convolved.split([channels, states, states], -1)
-    x = x.unflatten(-1, (heads, -1))
-    b, c = (
-        v.unflatten(-1, (groups, -1)).repeat_interleave(heads // groups, -2)[..., None, :] for v in (b, c)
-    )
-    dt = functional.softplus(dt + mixer.dt_bias).clamp(*config.time_step_limit)
-    decay = (-dt * mixer.A_log.exp()).exp()[..., None, None]
-    inputs = (dt[..., None] * x)[..., None] * b
-    state, outputs = torch.zeros_like(inputs[:, 0]), []
-    for t in range(u.shape[1]):
-        state = decay[:, t] * state + inputs[:, t]
-        outputs.append((state * c[:, t]).sum(-1))
-    gated = (torch.stack(outputs, 1) + mixer.D[:, None] * x).flatten(-2) * functional.silu(z)
-    normed = rms(gated.unflatten(-1, (groups, -1)), config.layer_norm_epsilon).flatten(-2)
-    return mixer.out_proj(normed * mixer.norm.weight)
-
-
-def mamba2_logits(model: Any, tokens: Tensor) -> Tensor:
-    epsilon = model.config.layer_norm_epsilon
-    residual = model.backbone.embeddings(tokens)
-    for layer in model.backbone.layers:
-        residual = residual + mamba2_mixer(
-            layer.mixer, model.config, rms(residual, epsilon) * layer.norm.weight
-        )
-    return model.lm_head(rms(residual, epsilon) * model.backbone.norm_f.weight)
-
-
 def oracle(model: Any) -> LogProbabilities:
-    """transformers in float64 and with no cache. Its Mamba-2 norms all groups as one, unlike the original."""
+    """transformers in float64 and with no cache."""
     model = model.double()
-    groups = model.config.n_groups if model.config.model_type == "mamba2" else 0
-    if groups == 1:
-        tokens = torch.arange(40)[None]
-        torch.testing.assert_close(
-            mamba2_logits(model, tokens), model(tokens).logits.double(), atol=5e-5, rtol=0
-        )
-
-    def log_probabilities(sequences: list[list[int]]) -> Tensor:
-        tokens = torch.tensor(sequences)
-        logits = mamba2_logits(model, tokens) if groups > 1 else model(tokens, use_cache=False).logits
-        return logits.double().log_softmax(-1)
-
-    return log_probabilities
+    return lambda sequences: model(torch.tensor(sequences), use_cache=False).logits.double().log_softmax(-1)
 
 
 def best_beams(model: LogProbabilities, prompt: list[int]) -> list[list[int]]:

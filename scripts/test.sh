@@ -7,6 +7,10 @@ source scripts/setup.sh
 need_packages "${BUILD_PACKAGES[@]}" libgtest-dev libgmock-dev librapidcheck-dev libboost-context-dev \
   dpkg-dev iproute2 make patchelf
 need_python pytest huggingface_hub jinja2 'tokenizers<1'
+# What the tests compare with, and the harness that they run. None needs PyTorch.
+need_python 'transformers>=5.27,<6' sentencepiece protobuf openai 'lm_eval>=0.4.13,<0.5' requests
+old_hub=.venv/huggingface_hub-0.36  # The last that transformers 4 takes.
+[[ -d $old_hub ]] || need_python --no-deps --target "$old_hub" 'huggingface_hub==0.36.*'
 need_python --no-deps nvidia-cutlass==4.2.0.0  # Only for its headers.
 cute=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/cutlass_library/source/include
 configure release -DLOCKSTEP_BUILD_TESTS=ON -DLOCKSTEP_CUTE_INCLUDE_DIR="$cute" "$@"

@@ -4,24 +4,14 @@ import datetime
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-import huggingface_hub
 import jinja2
 import jinja2.sandbox
 import tokenizers
 
 from lockstep._engine import LockstepError
-
-
-def text_files_of(model: str) -> Path:
-    """The folder with a model's config and tokenizer. For a hub name, only those are downloaded."""
-    if not Path(model).is_dir():
-        patterns = ["*.json", "chat_template.jinja", "merges.txt", "tokenizer.model"]
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-    folders = [Path(model), *sorted(Path(model).glob("*-gpu"))]
-    return next((folder for folder in folders if any(folder.glob("tokenizer*"))), folders[0])
+from lockstep._model_files import text_files_of
 
 
 def _raise(message: str) -> NoReturn:
@@ -42,8 +32,8 @@ def _environment() -> jinja2.Environment:
 
 
 class ChatTemplate:
-    def __init__(self, model: str) -> None:
-        folder = text_files_of(model)
+    def __init__(self, model: str, revision: str | None) -> None:
+        folder = text_files_of(model, revision)
         config_file, template_file = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         config = json.loads(config_file.read_bytes()) if config_file.exists() else {}
         source = template_file.read_text("utf-8") if template_file.exists() else config.get("chat_template")

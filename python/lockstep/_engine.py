@@ -1,6 +1,5 @@
 """A running `lockstep generate`, spoken to in JSON Lines."""
 
-import collections
 import contextlib
 import importlib.metadata
 import json
@@ -8,7 +7,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import threading
 import urllib.parse
 import weakref
@@ -16,11 +14,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from lockstep._log import EngineLog
+
 Record = dict[str, Any]
+
+# By these the engine would take itself for one rank of the job that this Python process belongs to.
+LAUNCHER_VARIABLES = {"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK", "PMI_SIZE", "SLURM_PROCID"}
 
 
 class LockstepError(RuntimeError):
     """A failure, in the engine's own words."""
+
+
+class LockstepWarning(UserWarning):
+    """A warning, in the engine's own words."""
 
 
 def _clone() -> Path:
@@ -58,14 +65,6 @@ def _flags(options: dict[str, Any]) -> list[str]:
     return flags
 
 
-def _keep_log(stream: IO[bytes], last_lines: collections.deque[str], verbose: bool) -> None:
-    with stream:
-        for line in stream:
-            last_lines.append(line.decode(errors="replace"))
-            if verbose:
-                sys.stderr.write(last_lines[-1])
-
-
 def _send(stream: IO[bytes], lines: list[bytes]) -> None:
     with contextlib.suppress(OSError, ValueError):  # The reader reports why the engine has gone.
         stream.writelines(lines)
@@ -90,10 +89,9 @@ class Engine:
 
     def __init__(self, ranks: int, options: dict[str, Any], verbose: bool) -> None:
         command = [*_launcher(ranks), find_program(), "generate", "--input", "-", *_flags(options)]
-        # The engine downloads models with the `hf` program, which is installed beside this package.
-        path = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
-        # It asks this Python where pip put NVIDIA's libraries, if the system has none.
-        env = {"LOCKSTEP_PYTHON": sys.executable, **os.environ, "PATH": path}
+        inherited = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
+        # The engine has this Python fetch hub models, and say where pip put NVIDIA's libraries.
+        env = {"LOCKSTEP_PYTHON": sys.executable, **inherited}
         pipe = subprocess.PIPE
         try:
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=env)
@@ -101,12 +99,8 @@ class Engine:
             raise LockstepError(f"cannot start {command[0]}: {error.strerror}") from None
         self.close = weakref.finalize(self, _stop, self._process)
         self._turn = threading.Lock()
-        self._log: collections.deque[str] = collections.deque(maxlen=50)
-        self._log_reader = threading.Thread(
-            target=_keep_log, args=(self._process.stderr, self._log, verbose), daemon=True
-        )
-        self._log_reader.start()
-        self.run([{"prompt": [0], "max_tokens": 0}])  # Its answer shows that the model has loaded.
+        assert self._process.stderr is not None
+        self.log = EngineLog(self._process.stderr, verbose)
 
     def run(self, requests: Sequence[Record]) -> list[Record]:
         """One result or error record for each request, in order."""
@@ -133,7 +127,6 @@ class Engine:
             result: Record = json.loads(line)
             return result
         status = self._process.wait()
-        self._log_reader.join(timeout=5)
-        log = "".join(self._log).strip()
+        log = self.log.ending()
         message = log.partition("error: ")[2]
         raise LockstepError(message or f"the engine ended with status {status}:\n{log}")

@@ -1,10 +1,11 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from lockstep._engine import Engine, LockstepError, Record
+from lockstep._engine import Engine, LockstepError, LockstepWarning, Record
 
 if TYPE_CHECKING:
     from lockstep._chat import ChatTemplate
@@ -15,6 +16,15 @@ Prompt = str | Sequence[int] | Conversation
 
 def _begins_with(value: Sequence[Any], kind: type) -> bool:
     return len(value) > 0 and isinstance(value[0], kind)
+
+
+def _message_of(record: Record) -> str:
+    return re.sub(r"^line \d+: ", "", record["error"]["message"])  # The engine counts lines over all calls.
+
+
+def warnings_in(results: Iterable[Record]) -> list[str]:
+    """The results' warnings, each once."""
+    return list(dict.fromkeys(result["warning"] for result in results if "warning" in result))
 
 
 class Pipeline:
@@ -34,8 +44,25 @@ class Pipeline:
         **options: Any,
     ) -> None:
         self._tokenizer_source = os.fspath(options.get("tokenizer") or model)
-        flags = {"model": os.fspath(model), "tp": tp, "pp": pp, "dp": dp, **options}
-        self._engine = Engine(tp * pp * dp, flags, verbose)
+        self._tokenizer_revision = None if options.get("tokenizer") else options.get("revision")
+        self._default_n = int(options.get("n") or 1)
+        # Not every list has a form as a flag, so lists and dictionaries travel in each request.
+        self._default_fields = {
+            name: value for name, value in options.items() if isinstance(value, list | tuple | dict)
+        }
+        flags = {name: value for name, value in options.items() if name not in self._default_fields}
+        layout = {"model": os.fspath(model), "tp": tp, "pp": pp, "dp": dp}
+        self._engine = Engine(tp * pp * dp, {**layout, **flags}, verbose)
+        # The answer shows that the model has loaded, and that it can take the defaults.
+        [answer] = self._run([{"prompt": [0], "max_tokens": 0}])
+        if "error" in answer:
+            self.close()
+            raise LockstepError(_message_of(answer))
+
+    @overload
+    def __call__(
+        self, prompts: Sequence[Prompt] | Conversation, *, n: int, **fields: Any
+    ) -> str | list[str]: ...
 
     @overload
     def __call__(self, prompts: str | Conversation, **fields: Any) -> str: ...  # type: ignore[overload-overlap]
@@ -44,26 +71,33 @@ class Pipeline:
     def __call__(self, prompts: Sequence[Prompt], **fields: Any) -> list[str]: ...
 
     def __call__(self, prompts: Sequence[Any], **fields: Any) -> str | list[str]:
-        """The text that continues each prompt; for one text or one conversation, just that text.
+        """The `n` texts that continue each prompt, in one list.
 
-        `fields` are request fields, such as max_tokens and temperature.
+        One text or one conversation alone gives just its text, if `n` is 1. `fields` are request fields, such
+        as max_tokens and temperature.
         """
         single = isinstance(prompts, str) or _begins_with(prompts, Mapping)
-        requests = [{**fields, "prompt": prompt} for prompt in ([prompts] if single else prompts)]
-        choices = [result["choices"][0] for result in self.generate(requests)]
-        if any(choice.get("text") is None for choice in choices):
+        results = self._run([{**fields, "prompt": prompt} for prompt in ([prompts] if single else prompts)])
+        self._raise_first_error(results)
+        for message in warnings_in(results):
+            warnings.warn(message, LockstepWarning, stacklevel=2)
+        n = fields.get("n") or self._default_n
+        for index, result in enumerate(results):
+            if len(result["choices"]) < n:  # Later texts would be taken for this prompt's.
+                raise LockstepError(
+                    f"request {index}: n is {n}, but the bans leave only {len(result['choices'])} beam(s); "
+                    "generate() returns those"
+                )
+        texts: list[str] = [choice.get("text") for result in results for choice in result["choices"]]
+        if None in texts:
             raise LockstepError("this model has no tokenizer: name one with tokenizer=, or call generate()")
-        texts: list[str] = [choice["text"] for choice in choices]
-        return texts[0] if single else texts
+        return texts[0] if single and n == 1 else texts
 
     def generate(self, requests: Sequence[Record], *, keep_errors: bool = False) -> list[Record]:
         """The whole result of each request. A failed one raises, or with `keep_errors` gives its record."""
-        results = self._engine.run([self._with_chat_applied(request) for request in requests])
-        for index, result in enumerate(results):
-            if "error" in result and not keep_errors:
-                # The engine counts its input's lines, over all calls.
-                message = re.sub(r"^line \d+: ", "", result["error"]["message"])
-                raise LockstepError(f"request {index}: {message}")
+        results = self._run(requests)
+        if not keep_errors:
+            self._raise_first_error(results)
         return results
 
     def close(self) -> None:
@@ -79,7 +113,25 @@ class Pipeline:
     def _chat(self) -> "ChatTemplate":
         from lockstep._chat import ChatTemplate  # Its imports take longer than loading a small model.
 
-        return ChatTemplate(self._tokenizer_source)
+        return ChatTemplate(self._tokenizer_source, self._tokenizer_revision)
+
+    def _run(self, requests: Sequence[Record]) -> list[Record]:
+        results = self._engine.run([self._with_defaults(self._with_chat_applied(r)) for r in requests])
+        for message in self._engine.log.take_warnings():
+            warnings.warn(message, LockstepWarning, stacklevel=3)
+        return results
+
+    @staticmethod
+    def _raise_first_error(results: list[Record]) -> None:
+        for index, result in enumerate(results):
+            if result.get("error"):
+                raise LockstepError(f"request {index}: {_message_of(result)}")
+
+    def _with_defaults(self, request: Record) -> Record:
+        if isinstance(request.get("body"), dict):  # OpenAI's Batch envelope.
+            return {**request, "body": self._with_defaults(request["body"])}
+        unset = {name: value for name, value in self._default_fields.items() if request.get(name) is None}
+        return {**request, **unset}
 
     def _with_chat_applied(self, request: Record) -> Record:
         prompt = request.get("prompt")

@@ -1,6 +1,7 @@
 """The model `lockstep` for lm-evaluation-harness. `python -m lockstep.harness` is `lm_eval` with it added."""
 
-import json
+import warnings
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -8,28 +9,43 @@ from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import (
+    handle_stop_sequences,
+    normalize_gen_kwargs,
+    postprocess_generated_text,
+    resolve_max_length,
+)
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from lockstep import Pipeline
-from lockstep._chat import text_files_of
+from lockstep import LockstepError, LockstepWarning, Pipeline
+from lockstep._model_files import manifest_of, positions_of, text_files_of
+from lockstep._pipeline import warnings_in
 
-# The harness's own defaults.
-DEFAULT_MAX_LENGTH = 2048
-DEFAULT_OUTPUT_TOKENS = 256
+DEFAULT_OUTPUT_TOKENS = 256  # The harness's own.
+
+# From the names of PyTorch and transformers to the engine's.
+DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+FIELDS = {"num_beams": "beam_width", "min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
+# Arguments of the `hf` model that change only how fast PyTorch runs.
+SPEED_OPTIONS = {"batch_size", "max_batch_size", "logits_cache", "attn_implementation", "low_cpu_mem_usage"}
 
 
-def _longest_input(model: str) -> int:
-    path = text_files_of(model) / "config.json"
-    config = json.loads(path.read_bytes()) if path.exists() else {}
-    positions = config.get("n_positions") or config.get("max_position_embeddings")
-    # The engine gives a position to the last scored token too; the harness's count leaves that one out.
-    return int(positions) - 1 if positions else DEFAULT_MAX_LENGTH
+def _load_tokenizer(source: str, revision: str | None, **settings: Any) -> Any:
+    if not Path(source).is_dir():
+        return transformers.AutoTokenizer.from_pretrained(source, revision=revision, **settings)
+    folder = text_files_of(source, None)
+    manifest = manifest_of(folder)
+    if manifest and not (folder / "config.json").exists():
+        if manifest["default_tokenizer"] and not any(folder.glob("tokenizer*")):
+            return _load_tokenizer(manifest["default_tokenizer"], None, **settings)
+        # Shards keep their config in the manifest. It picks the tokenizer's class, and so its end token.
+        settings["config"] = transformers.AutoConfig.for_model(**manifest["config"])
+    return transformers.AutoTokenizer.from_pretrained(folder, **settings)
 
 
 @register_model("lockstep")
 class LockstepLM(TemplateLM):
-    """Takes pretrained=, tokenizer= and max_length= as the `hf` model does, and Pipeline's options."""
+    """The named arguments mean what they do to the `hf` model. The others are Pipeline's options."""
 
     def __init__(
         self,
@@ -37,45 +53,68 @@ class LockstepLM(TemplateLM):
         tokenizer: str | None = None,
         max_length: int | None = None,
         device: str | None = None,
+        dtype: str | None = None,
+        revision: str | int | None = None,
+        trust_remote_code: bool = False,
+        use_fast_tokenizer: bool = True,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        for name in (
-            "batch_size",
-            "max_batch_size",
-        ):  # The harness passes these; the engine batches by itself.
-            options.pop(name, None)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(text_files_of(tokenizer or pretrained))
-        self.max_length = max_length or _longest_input(pretrained)
-        # The harness asks for "cuda:0" unless told otherwise, even where there is no GPU.
-        device = "auto" if device == "cuda:0" else device
-        self._pipeline = Pipeline(pretrained, tokenizer=tokenizer, device=device, **options)
+        # The harness makes a number of a revision that is all digits. Like transformers, a folder has none.
+        revision = None if revision is None or Path(pretrained).is_dir() else str(revision)
+        self._pipeline = Pipeline(
+            pretrained,
+            tokenizer=tokenizer,
+            revision=revision,
+            # The harness asks for "cuda:0" unless told otherwise, even where there is no GPU.
+            device="auto" if device == "cuda:0" else device,
+            dtype=dtype and DTYPES.get(str(dtype).removeprefix("torch."), dtype),
+            **{name: value for name, value in options.items() if name not in SPEED_OPTIONS},
+        )
+        self.tokenizer = _load_tokenizer(
+            tokenizer or pretrained,
+            None if tokenizer else revision,
+            trust_remote_code=trust_remote_code,
+            use_fast=use_fast_tokenizer,
+            **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
+        )
+        self._add_bos_token = add_bos_token
+        self._prefix_token_id = prefix_token_id
+        positions = positions_of(pretrained, revision)
+        self.max_length: int = max_length or positions or resolve_max_length(None, self.tokenizer)
+        # The engine gives a position to the last scored token too; the harness's count leaves that one out.
+        self._window = self.max_length - 1 if self.max_length == positions else self.max_length
 
     @property
     def eot_token_id(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise LockstepError("the tokenizer names no end token; give one that does with tokenizer=")
         return int(self.tokenizer.eos_token_id)
 
     @property
     def prefix_token_id(self) -> int:
-        start = self.tokenizer.bos_token_id
+        start = self.tokenizer.bos_token_id if self._prefix_token_id is None else self._prefix_token_id
         return self.eot_token_id if start is None else int(start)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            add_special_tokens = not string.startswith(str(self.tokenizer.decode(self.prefix_token_id)))
+            has_start = string.startswith(str(self.tokenizer.decode(self.prefix_token_id)))
+            add_special_tokens = self._add_bos_token is not False and not has_start
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """For each context and continuation: its log-probability, and whether greedy decoding gives it."""
-        prompts = [(context + continuation)[-(self.max_length + 1) :] for context, continuation in pairs]
+        prompts = [(context + continuation)[-(self._window + 1) :] for context, continuation in pairs]
         results = self._pipeline.generate(
             [{"prompt": p, "max_tokens": 0, "prompt_logprobs": 1} for p in prompts]
         )
         scores = []
         for (_, continuation), result in zip(pairs, results, strict=True):
-            if len(continuation) > self.max_length:
+            if len(continuation) > self._window:
                 raise ValueError(
-                    f"a continuation has {len(continuation)} tokens; max_length is {self.max_length}"
+                    f"a continuation has {len(continuation)} tokens; at most {self._window} can be scored"
                 )
             first = len(result["prompt_logprobs"]) - len(continuation)
             best = [ids[0] for ids in result["prompt_top_token_ids"][first:]]
@@ -92,7 +131,7 @@ class LockstepLM(TemplateLM):
             (index, make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
+                self.tok_encode(request.args[0]), self.prefix_token_id, self._window, context_len=1
             )
         ]
         totals = [0.0] * len(requests)
@@ -101,19 +140,32 @@ class LockstepLM(TemplateLM):
         return totals
 
     def _generation_request(self, context: str, settings: dict[str, Any]) -> dict[str, Any]:
-        fields = dict(normalize_gen_kwargs(settings, DEFAULT_OUTPUT_TOKENS))
+        named = normalize_gen_kwargs(settings, DEFAULT_OUTPUT_TOKENS)
+        fields = {FIELDS.get(name, name): value for name, value in named.items()}
         fields.pop("do_sample")  # By now the temperature says the same.
         fields["max_tokens"] = fields.pop("max_gen_toks")
-        fields["stop"] = [text for text in fields.pop("until") if text]
+        until = handle_stop_sequences(fields.pop("until"), eos=self.tokenizer.eos_token)
+        fields["stop"] = [text for text in until if text]
         room = self.max_length - fields["max_tokens"]
         if room <= 0:
             raise ValueError(f"max_gen_toks is {fields['max_tokens']}; max_length is {self.max_length}")
-        return {"temperature": 0, **fields, "prompt": self.tok_encode(context)[-room:]}
+        prompt = self.tok_encode(context)[-room:]
+        # These two count the prompt too.
+        if (longest := fields.pop("max_length", None)) is not None:
+            if longest <= len(prompt):
+                raise ValueError(f"a prompt has {len(prompt)} tokens; the task's max_length is {longest}")
+            fields["max_tokens"] = min(longest, self.max_length) - len(prompt)
+        if (shortest := fields.pop("min_length", None)) is not None:
+            fields.setdefault("min_tokens", max(0, shortest - len(prompt)))
+        return {"temperature": 0, **fields, "prompt": prompt}
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         bodies = [self._generation_request(*request.args) for request in requests]
+        results = self._pipeline.generate(bodies)
+        for message in warnings_in(results):
+            warnings.warn(message, LockstepWarning, stacklevel=2)
         texts = []
-        for body, result in zip(bodies, self._pipeline.generate(bodies), strict=True):
+        for body, result in zip(bodies, results, strict=True):
             text = self.tokenizer.decode(result["choices"][0]["token_ids"], skip_special_tokens=True)
             texts.append(postprocess_generated_text(text, body["stop"], think_end_token=None))
         return texts

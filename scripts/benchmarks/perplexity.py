@@ -17,7 +17,14 @@ import torch
 import transformers
 
 Windows = list[list[int]]
-LOCKSTEP_SETTINGS = [("fp32", None), ("fp16", None), ("bf16", None), ("bf16", "int8"), ("bf16", "int4")]
+LOCKSTEP_SETTINGS = [
+    ("auto", None),
+    ("fp32", None),
+    ("fp16", None),
+    ("bf16", None),
+    ("auto", "int8"),
+    ("auto", "int4"),
+]
 
 
 def mean_loss(logits: torch.Tensor, window: list[int]) -> float:

@@ -25,10 +25,10 @@ constexpr DType dtype_of(KvType type) {
 }
 
 struct BackendOptions {
-  // Unset: the fastest that suits the device and a model stored as `stored_dtype`.
+  // Unset: bf16 for a model stored as that, if the device has it; otherwise fp16.
   std::optional<DType> dtype;
   DType stored_dtype = DType::F32;
-  std::optional<KvType> kv_type;  // Unset: as dtype, or with that unset too, what suits the model.
+  std::optional<KvType> kv_type;  // Unset: what suits dtype and stored_dtype.
   int local_rank = 0;             // Among the ranks on this host.
   int threads = 1;
   bool deterministic = false;

@@ -2,15 +2,14 @@
 
 #include <dlfcn.h>
 
-#include <array>
-#include <climits>
-#include <cstdio>
+#include <cstdlib>
 #include <filesystem>
-#include <memory>
+#include <sstream>
 #include <vector>
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/process.h"
 
 namespace lockstep {
 namespace {
@@ -18,16 +17,14 @@ namespace {
 namespace fs = std::filesystem;
 
 // Python's sys.path, less the current folder: code that merely lies there must not be loaded. For the same
-// reason the command imports only a built-in module. Standard input may hold the job's requests.
+// reason the command imports only a built-in module.
 std::vector<fs::path> python_package_folders() {
-  constexpr const char* kCommand =
-      R"("${LOCKSTEP_PYTHON:-python3}" -c 'import sys; print(*sys.path, sep="\n")' </dev/null 2>/dev/null)";
-  // NOLINTNEXTLINE(bugprone-command-processor): the command is a constant.
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen(kCommand, "re"), pclose);
+  const char* named = std::getenv("LOCKSTEP_PYTHON");
+  const char* python = named != nullptr && *named != '\0' ? named : "python3";
+  std::istringstream lines(run_process({python, "-c", R"(import sys; print(*sys.path, sep="\n"))"}).output);
   std::vector<fs::path> folders;
-  for (std::array<char, PATH_MAX> line{}; output && std::fgets(line.data(), line.size(), output.get());) {
-    const std::string_view text = line.data();
-    if (text.starts_with('/')) folders.emplace_back(text.substr(0, text.find('\n')));
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with('/')) folders.emplace_back(line);
   }
   return folders;
 }

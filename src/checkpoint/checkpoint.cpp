@@ -1,12 +1,14 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
+
+#include "checkpoint/checksum.h"
 #include "checkpoint/faster_transformer.h"
 #include "checkpoint/folder.h"
 #include "checkpoint/hugging_face.h"
 #include "checkpoint/mesh_jax.h"
 #include "checkpoint/shards.h"
 #include "core/error.h"
-#include "core/log.h"
 
 namespace lockstep {
 namespace {
@@ -17,20 +19,16 @@ bool holds_faster_transformer(const fs::path& folder) {
   return fs::exists(folder / "config.ini") || fs::exists(folder / "model.wte.bin");
 }
 
+bool holds_mesh_jax(const fs::path& folder) {
+  return fs::exists(folder / "shard_0") || fs::exists(folder / "shard_1");
+}
+
 // Shards run on any rank count, so any finished N-gpu folder will do.
 std::optional<fs::path> find_rank_folder(const fs::path& folder, int preferred_ranks) {
-  std::map<int, fs::path> found;
-  for (const std::string& name : names_in(folder)) {
-    const std::optional<int> ranks = ranks_in_name(name);
-    const fs::path path = folder / name;
-    if (ranks && (fs::exists(path / kManifestName) || holds_faster_transformer(path))) found[*ranks] = path;
-  }
+  const std::vector<fs::path> found = rank_folders(folder);
   if (found.empty()) return std::nullopt;
-  if (found.contains(preferred_ranks)) return found[preferred_ranks];
-  if (found.size() > 1)
-    log::info("{} has no {}-gpu folder; using {}", folder.string(), preferred_ranks,
-              found.begin()->second.string());
-  return found.begin()->second;
+  const fs::path preferred = folder / fmt::format("{}-gpu", preferred_ranks);
+  return std::ranges::find(found, preferred) != found.end() ? preferred : found.front();
 }
 
 [[noreturn]] void explain_absence(const fs::path& folder) {
@@ -49,6 +47,24 @@ std::optional<fs::path> find_rank_folder(const fs::path& folder, int preferred_r
 
 }  // namespace
 
+bool holds_weights(const fs::path& folder) {
+  return fs::exists(folder / kManifestName) || find_hugging_face_weights(folder) ||
+         holds_faster_transformer(folder) || holds_mesh_jax(folder);
+}
+
+std::vector<fs::path> rank_folders(const fs::path& folder) {
+  std::vector<fs::path> found;
+  if (!fs::is_directory(folder)) return found;
+  for (const std::string& name : names_in(folder)) {
+    const fs::path path = folder / name;
+    if (ranks_in_name(name) && (fs::exists(path / kManifestName) || holds_faster_transformer(path)))
+      found.push_back(path);
+  }
+  std::ranges::stable_sort(found, {},
+                           [](const fs::path& path) { return ranks_in_name(path.filename().string()); });
+  return found;
+}
+
 Checkpoint open_checkpoint(const fs::path& folder, int preferred_ranks,
                            const std::optional<JsonObject>& fallback) {
   std::error_code error;
@@ -56,12 +72,15 @@ Checkpoint open_checkpoint(const fs::path& folder, int preferred_ranks,
   if (fs::exists(folder / kManifestName)) return open_shards(folder);
   if (find_hugging_face_weights(folder)) return open_hugging_face(folder);
   if (holds_faster_transformer(folder)) return open_faster_transformer(folder, fallback);
-  if (fs::exists(folder / "shard_0") || fs::exists(folder / "shard_1"))
-    return open_mesh_jax(folder, fallback);
+  if (holds_mesh_jax(folder)) return open_mesh_jax(folder, fallback);
   if (const auto inner = find_rank_folder(folder, preferred_ranks))
     return open_checkpoint(*inner, preferred_ranks, fallback);
   if (fs::exists(folder / "config.json")) return open_hugging_face(folder);  // Which says what is missing.
   explain_absence(folder);
+}
+
+std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage) {
+  return Checksum::of(checkpoint.config.dump() + fingerprint_files(checkpoint.files, coverage));
 }
 
 std::string usual_tokenizer(const JsonObject& config) {

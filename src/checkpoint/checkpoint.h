@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/folder.h"
 #include "checkpoint/json_object.h"
 #include "checkpoint/tensor.h"
 
@@ -13,15 +14,24 @@ struct Checkpoint {
   std::filesystem::path folder;
   std::vector<std::filesystem::path> files;  // Their content stands for the weights in a fingerprint.
   std::string default_tokenizer;             // A hub name, for a layout that ships none.
+  std::string
+      source;  // Of shards that record it: the fingerprint of the checkpoint that they were made from.
   // Fused tensors are already taken apart, and each segment is a matrix [outputs, inputs].
   bool holds_segments = false;
   Quantization quantization = Quantization::None;
 };
 
+bool holds_weights(const std::filesystem::path& folder);  // Of its own, in any layout.
+// The finished N-gpu folders in it, by rank count.
+std::vector<std::filesystem::path> rank_folders(const std::filesystem::path& folder);
+
 // Finds out which layout the folder has. Among several N-gpu folders, `preferred_ranks` is taken if it is
 // there. `fallback` is a GPT-J config, for the layouts that may not record their own sizes.
 Checkpoint open_checkpoint(const std::filesystem::path& folder, int preferred_ranks,
                            const std::optional<JsonObject>& fallback);
+
+// Changes when the config or the weights do, but not when the folder moves.
+std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage);
 
 // The hub name of the tokenizer that a GPT-J, GPT-2 or GPT-NeoX with this vocabulary uses; empty if none
 // fits.

@@ -237,7 +237,10 @@ class Section {
          {std::pair{"gptj", Family::GptJ}, {"gpt", Family::Gpt2}, {"gptneox", Family::GptNeoX}}) {
       if (!ini_.has_section(name)) continue;
       name_ = name;
-      family_ = family;
+      // GPT-J is found under [gpt] too, and only it has rotary embeddings there.
+      const bool rotary = ini_.has(name, "rotary_dim") || ini_.has(name, "rotary_embedding");
+      family_ = family == Family::Gpt2 && rotary ? Family::GptJ : family;
+      if (name_ == "gpt") require_plain_gpt();
       return;
     }
     fail("{} has no section [gptj], [gpt] or [gptneox]; FasterTransformer's other models are not supported",
@@ -248,6 +251,16 @@ class Section {
     const std::string type = ini_.text(name_, "weight_data_type");
     const std::optional<DType> dtype = parse_dtype(type);
     if (!dtype) ini_.reject(name_, "weight_data_type", "fp32, fp16 or bf16");
+    if (has_transformers_keys()) {
+      const int64_t width = size("n_embd");
+      return {family_,
+              *dtype,
+              size("n_head", 1, 4096),
+              width,
+              is_none("n_inner") ? 4 * width : size("n_inner"),
+              size("vocab_size"),
+              size("n_layer", 1, kMaxLayers)};
+    }
     const int64_t heads = size("head_num", 1, 4096);
     return {family_,
             *dtype,
@@ -259,13 +272,45 @@ class Section {
   }
 
   JsonObject config(const Description& model) const {
-    return JsonObject::parse(
-        fmt::format(R"({{{}, "vocab_size": {}, "bos_token_id": {}, "eos_token_id": {}}})", family_keys(model),
-                    model.vocab, token("start_id"), token("end_id")),
-        ini_.name());
+    const std::string keys = has_transformers_keys()
+                                 ? transformers_keys(model)
+                                 : fmt::format(R"({}, "bos_token_id": {}, "eos_token_id": {})",
+                                               family_keys(model), token("start_id"), token("end_id"));
+    return JsonObject::parse(fmt::format(R"({{{}, "vocab_size": {}}})", keys, model.vocab), ini_.name());
   }
 
  private:
+  // FauxPilot's converter copies the model's transformers config into [gpt], with values as Python prints
+  // them.
+  bool has_transformers_keys() const {
+    return name_ == "gpt" && ini_.has(name_, "n_embd") && !ini_.has(name_, "head_num");
+  }
+  bool is_none(const char* key) const { return ini_.text(name_, key, "None") == "None"; }
+
+  std::string transformers_keys(const Description& model) const {
+    std::string keys =
+        fmt::format(R"("model_type": "{}", {})", family_ == Family::GptJ ? "gptj" : "gpt2", size_keys(model));
+    const auto copy = [&](std::initializer_list<const char*> names, const auto& read) {
+      for (const char* key : names) {
+        if (ini_.has(name_, key))
+          keys += fmt::format(R"(, "{}": {})", key, is_none(key) ? "null" : fmt::format("{}", read(key)));
+      }
+    };
+    copy({"n_positions", "rotary_dim", "bos_token_id", "eos_token_id"},
+         [&](const char* key) { return ini_.integer(name_, key); });
+    copy({"layer_norm_epsilon"}, [&](const char* key) { return ini_.number(name_, key); });
+    copy({"scale_attn_weights", "scale_attn_by_inverse_layer_idx"},
+         [&](const char* key) { return ini_.boolean(name_, key); });
+    copy({"activation_function", "tokenizer_class"},
+         [&](const char* key) { return quote_json(ini_.text(name_, key)); });
+    return keys;
+  }
+
+  static std::string size_keys(const Description& model) {
+    return fmt::format(R"("n_embd": {}, "n_head": {}, "n_inner": {}, "n_layer": {})", model.width,
+                       model.heads, model.mlp_width, model.layers);
+  }
+
   int64_t size(const char* key, int64_t least = 1, int64_t most = kMaxDimension) const {
     const int64_t value = ini_.integer(name_, key);
     if (value < least || value > most)
@@ -274,11 +319,11 @@ class Section {
   }
 
   std::string token(const char* key) const {
-    return ini_.text(name_, key, "None") == "None" ? "null" : std::to_string(ini_.integer(name_, key));
+    return is_none(key) ? "null" : std::to_string(ini_.integer(name_, key));
   }
 
   // The same section describes OPT and BLOOM, through keys like these.
-  void require_plain_gpt2() const {
+  void require_plain_gpt() const {
     for (const auto& [key, value] : {std::pair{"model_variant", "gpt"},
                                      {"layernorm_type", "pre_layernorm"},
                                      {"activation_type", "Gelu"}}) {
@@ -309,11 +354,9 @@ class Section {
                          (static_cast<double>(rotary_lanes()) + 0.5) / static_cast<double>(head_dim),
                          ini_.boolean(name_, "use_gptj_residual", true));
     }
-    const std::string sizes = fmt::format(R"("n_embd": {}, "n_head": {}, "n_inner": {}, "n_layer": {})",
-                                          model.width, model.heads, model.mlp_width, model.layers);
+    const std::string sizes = size_keys(model);
     if (family_ == Family::GptJ)
       return fmt::format(R"("model_type": "gptj", {}, "rotary_dim": {})", sizes, rotary_lanes());
-    require_plain_gpt2();
     return fmt::format(R"("model_type": "gpt2", {}, "n_positions": {}, "layer_norm_epsilon": {})", sizes,
                        size("max_pos_seq_len"), ini_.number(name_, "layernorm_eps", 1e-5));
   }
@@ -349,6 +392,9 @@ std::pair<Description, JsonObject> describe_folder(const fs::path& folder,
 Checkpoint open_faster_transformer(const fs::path& folder, const std::optional<JsonObject>& fallback) {
   const auto [model, config] = describe_folder(folder, fallback);
   Checkpoint checkpoint{.config = config, .folder = folder, .default_tokenizer = usual_tokenizer(config)};
+  // FauxPilot's models are CodeGen's, whose tokenizer adds runs of spaces and tabs to GPT-2's.
+  if (config.text("tokenizer_class", "") == "CodeGenTokenizer")
+    checkpoint.default_tokenizer = "Salesforce/codegen-350M-mono";
   Translator translator(checkpoint, model);
   switch (model.family) {
     case Family::GptJ: translator.gptj(); break;

@@ -1,6 +1,7 @@
 #include "checkpoint/folder.h"
 
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "checkpoint/checksum.h"
@@ -11,6 +12,19 @@
 namespace lockstep {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+// The files of <cache>/<repository>/snapshots/<commit> are links into the repository's blobs or the cache's.
+bool is_blob_of_snapshot(const fs::path& file, const fs::path& folder) {
+  if (folder.parent_path().filename() != "snapshots") return false;
+  const fs::path repository = folder.parent_path().parent_path();
+  return std::ranges::any_of(std::array{repository, repository.parent_path()}, [&](const fs::path& owner) {
+    return file.string().starts_with(fs::weakly_canonical(owner / "blobs").string() + "/");
+  });
+}
+
+}  // namespace
 
 void require_file(const fs::path& path) {
   std::error_code error;
@@ -26,8 +40,10 @@ fs::path listed_file(const fs::path& list, const std::string& name) {
   }
   fs::path path = list.parent_path() / name;
   require_file(path);
-  const fs::path home = fs::canonical(path).parent_path();
-  if (home != fs::canonical(fs::absolute(list).parent_path()) && home != fs::canonical(list).parent_path()) {
+  const fs::path file = fs::canonical(path);
+  const fs::path folder = fs::canonical(fs::absolute(list).parent_path());
+  if (file.parent_path() != folder && file.parent_path() != fs::canonical(list).parent_path() &&
+      !is_blob_of_snapshot(file, folder)) {
     fail("{} lists {}, which is a link to a file outside its folder", list.string(), excerpt(name));
   }
   return path;
@@ -49,12 +65,12 @@ std::optional<int> ranks_in_name(std::string_view name) {
   return ranks > 0 && name.substr(end - name.data()) == "-gpu" ? std::optional(ranks) : std::nullopt;
 }
 
-std::string fingerprint_files(const std::vector<fs::path>& files) {
+std::string fingerprint_files(const std::vector<fs::path>& files, Coverage coverage) {
   constexpr int64_t kSampleBytes = 64'000;
   constexpr int64_t kSamples = 2000;
   int64_t total = 0;
   for (const fs::path& path : files) total += File::open_for_reading(path).size();
-  const int64_t spacing = std::max(kSampleBytes, total / kSamples);
+  const int64_t spacing = std::max(kSampleBytes, coverage == Coverage::Samples ? total / kSamples : 0);
 
   Checksum checksum;
   std::vector<std::byte> sample(kSampleBytes);

@@ -11,7 +11,8 @@ namespace lockstep {
 void require_file(const std::filesystem::path& path);
 
 // The file that `list` (an index or a manifest) calls `name`. It must be a plain name in the list's folder.
-// A link may lead only where the list's own link does, which is how the Hugging Face cache is laid out.
+// A link may lead only where the list's own link does, or to the blobs of the Hugging Face cache that it is
+// in.
 std::filesystem::path listed_file(const std::filesystem::path& list, const std::string& name);
 
 // The names in a folder, sorted.
@@ -20,7 +21,10 @@ std::vector<std::string> names_in(const std::filesystem::path& folder);
 // The N of a folder named N-gpu.
 std::optional<int> ranks_in_name(std::string_view name);
 
-// A hash of the files' sizes and contents. Beyond 128 MB in all, it covers evenly spaced samples.
-std::string fingerprint_files(const std::vector<std::filesystem::path>& files);
+// Version 1 of the resume state holds a hash of samples: 128 MB in all, evenly spaced.
+enum class Coverage { Whole, Samples };
+
+// A hash of the files' sizes and contents.
+std::string fingerprint_files(const std::vector<std::filesystem::path>& files, Coverage coverage);
 
 }  // namespace lockstep

@@ -7,6 +7,8 @@
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch_file.h"
 #include "core/error.h"
+#include "core/file.h"
+#include "core/lines.h"
 
 namespace lockstep {
 namespace {
@@ -23,12 +25,43 @@ TensorMap read_weight_file(const fs::path& path) {
 
 // Generation ends at the tokens that generation_config.json names, where it names any.
 JsonObject with_generation_tokens(JsonObject config, const fs::path& path) {
-  if (!fs::exists(path)) return config;
+  if (!fs::exists(fs::symlink_status(path))) return config;
+  require_file(path);
+  if (trim(read_file(path, kMaxJsonBytes), " \t\r\n").empty()) return config;
   const JsonObject generation = JsonObject::read(path);
   for (const std::string key : {"bos_token_id", "eos_token_id"}) {
     if (!generation.integers(key).empty()) config = config.with(key, generation.dump(key));
   }
   return config;
+}
+
+void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tensor) {
+  const auto [entry, added] = tensors.emplace(name, tensor);
+  if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), tensor->origin());
+}
+
+// A file that was not saved again may hold an old copy of a tensor, so the one that the index names wins.
+TensorMap read_tensors(const fs::path& weights, const std::vector<fs::path>& files) {
+  if (weights.extension() != ".json") return read_weight_file(weights);
+  const JsonObject places = JsonObject::read(weights).object("weight_map");
+  TensorMap tensors;
+  std::multimap<std::string, TensorPtr> misplaced;
+  for (const fs::path& path : files) {
+    for (const auto& [name, tensor] : read_weight_file(path)) {
+      if (places.has(name) && path.filename() == places.text(name)) {
+        tensors.emplace(name, tensor);
+      } else {
+        misplaced.emplace(name, tensor);
+      }
+    }
+  }
+  std::erase_if(misplaced, [&](const auto& entry) { return tensors.contains(entry.first); });
+  for (const auto& [name, tensor] : misplaced) add_once(tensors, name, tensor);
+  return tensors;
+}
+
+void rename_tensor(TensorMap& tensors, const std::string& from, const std::string& to) {
+  if (tensors.contains(from)) add_once(tensors, to, tensors.extract(from).mapped());
 }
 
 }  // namespace
@@ -69,14 +102,18 @@ Checkpoint open_hugging_face(const fs::path& folder) {
         "either",
         folder.string());
   }
+  const std::string file_name = weights->filename();
+  if (checkpoint.config.text("transformers_weights", file_name) != file_name) {
+    checkpoint.config.refuse("transformers_weights", file_name);
+  }
   checkpoint.files = hugging_face_weight_files(*weights);
-  for (const fs::path& path : checkpoint.files) {
-    for (const auto& [name, tensor] : read_weight_file(path)) {
-      // The original Mamba's name, which some of its conversions kept.
-      const auto [entry, added] = checkpoint.tensors.emplace(
-          name == "backbone.embedding.weight" ? "backbone.embeddings.weight" : name, tensor);
-      if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), tensor->origin());
-    }
+  checkpoint.tensors = read_tensors(*weights, checkpoint.files);
+  // The original Mamba's name, which some of its conversions kept.
+  rename_tensor(checkpoint.tensors, "backbone.embedding.weight", "backbone.embeddings.weight");
+  // What transformers 5 calls GPT-NeoX's head.
+  if (checkpoint.config.text("model_type", "") == "gpt_neox" &&
+      !checkpoint.tensors.contains("embed_out.weight")) {
+    rename_tensor(checkpoint.tensors, "lm_head.weight", "embed_out.weight");
   }
   return checkpoint;
 }

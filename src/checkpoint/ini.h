@@ -9,10 +9,9 @@
 
 namespace lockstep {
 
-// An ini file of FasterTransformer's: a run's settings, or a checkpoint's config.ini. Names ignore case. `;`
-// and
-// `#` begin a comment at the start of a line or after a blank, outside double quotes. Every Error names the
-// file, and for a value its line, section, key and text.
+// An ini file of FasterTransformer's: a run's settings, or a checkpoint's config.ini. Names ignore case.
+// `;` and `#` begin a comment at the start of a line or after a blank, outside double quotes. Every Error
+// names the file, and for a value its line, section, key and text.
 class Ini {
  public:
   static constexpr int64_t kMaxBytes = 1 << 20;

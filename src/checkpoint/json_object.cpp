@@ -33,6 +33,11 @@ std::string wrap_special_floats(std::string_view text) {
 }
 
 std::optional<int64_t> as_integer(const Json& value) {
+  if (value.is_number_float()) {  // Python writes 32.0 for a size that it got by dividing.
+    const double number = value.get<double>();
+    if (number != std::floor(number) || std::abs(number) > 0x1p53) return std::nullopt;
+    return static_cast<int64_t>(number);
+  }
   if (!value.is_number_integer()) return std::nullopt;
   if (value.is_number_unsigned() && value.get<uint64_t>() > std::numeric_limits<int64_t>::max()) return {};
   return value.get<int64_t>();
@@ -130,6 +135,17 @@ std::vector<double> JsonObject::numbers(const std::string& key) const {
     const std::optional<double> value = as_number(item);
     if (!value) refuse(key, "a list of numbers");
     values.push_back(*value);
+  }
+  return values;
+}
+
+std::vector<std::string> JsonObject::texts(const std::string& key) const {
+  std::vector<std::string> values;
+  if (!has(key)) return values;
+  if (!find(key)->is_array()) refuse(key, "a list of strings");
+  for (const Json& item : *find(key)) {
+    if (!item.is_string()) refuse(key, "a list of strings");
+    values.push_back(item.get<std::string>());
   }
   return values;
 }

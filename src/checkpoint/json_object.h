@@ -38,9 +38,10 @@ class JsonObject {
   double positive(const std::string& key, std::optional<double> fallback = {}) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::optional<std::string>& fallback = {}) const;
-  // These three are empty if the key is absent. One integer counts as a list of one.
+  // These four are empty if the key is absent. One integer counts as a list of one.
   std::vector<int64_t> integers(const std::string& key) const;
   std::vector<double> numbers(const std::string& key) const;
+  std::vector<std::string> texts(const std::string& key) const;
   JsonObject object(const std::string& key) const;
 
   // Throws "<origin>: <key> is <value>; expected <expected>".

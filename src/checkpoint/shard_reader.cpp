@@ -136,6 +136,7 @@ Checkpoint open_shards(const std::filesystem::path& folder) {
                         .folder = folder,
                         .files = {manifest},
                         .default_tokenizer = content.text("default_tokenizer"),
+                        .source = content.text("source", ""),
                         .holds_segments = true,
                         .quantization = read_quantization(content)};
   std::vector<RankFile> files;

@@ -87,6 +87,7 @@ class RankWriter {
     dense_.resize(std::max<size_t>(dense_.size(), block.rows.size() * block.cols.size() * size_of(dtype)));
     const Matrix out = host_matrix(dense_.data(), dtype, block.rows.size(), block.cols.size());
     tensor.read(block, out);
+    require_finite(out, tensor.origin());
     return out;
   }
 
@@ -152,10 +153,11 @@ std::string write_shards(const ShardSet& shards, const std::filesystem::path& fo
     append_member(files, name, RankWriter(folder / name, on_written).write(shards, rank));
   }
   const std::string content = fmt::format(
-      "{{\"ranks\": {}, \"quantization\": \"{}\", \"default_tokenizer\": {},\n\"config\": {},\n"
+      "{{\"ranks\": {}, \"quantization\": \"{}\", \"default_tokenizer\": {}, \"source\": {},\n\"config\": "
+      "{},\n"
       "\"tensors\": {{{}}},\n\"files\": {{{}}}}}",
-      shards.ranks, name_of(shards.quantization), quote_json(shards.default_tokenizer), shards.config.dump(),
-      describe_tensors(shards), files);
+      shards.ranks, name_of(shards.quantization), quote_json(shards.default_tokenizer),
+      quote_json(shards.source), shards.config.dump(), describe_tensors(shards), files);
   if (std::ssize(content) > kMaxJsonBytes - 1000) {
     fail(
         "a manifest for {} ranks would pass the limit of {}; convert for fewer, since shards run on any rank "

@@ -35,6 +35,7 @@ struct ShardSet {
   int ranks = 1;
   Quantization quantization = Quantization::None;
   std::vector<ShardedTensor> tensors;
+  std::string source;  // As Checkpoint::source; empty if it is not known.
 };
 
 int64_t shard_bytes(const ShardSet& shards);  // Of the ranks' files.

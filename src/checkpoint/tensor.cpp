@@ -96,14 +96,21 @@ class UnreadableTensor final : public Tensor {
   void read(const Block& /*block*/, const Matrix& /*out*/) const override { expect_shape(shape()); }
 };
 
-bool all_finite_halves(const std::byte* halves, int64_t count) {
-  uint16_t carries = 0;
+// Infinity and NaN have every bit of the exponent set.
+template <class Bits>
+int64_t count_largest_exponents(const std::byte* values, int64_t count, Bits exponent) {
+  int64_t found = 0;
   for (int64_t i = 0; i < count; ++i) {
-    uint16_t bits = 0;
-    std::memcpy(&bits, halves + 2 * i, 2);
-    carries |= (bits & 0x7c00) + 0x400;  // Only the largest exponent carries into the top bit.
+    Bits bits = 0;
+    std::memcpy(&bits, values + sizeof(Bits) * i, sizeof(Bits));
+    found += (bits & exponent) == exponent ? 1 : 0;
   }
-  return (carries & 0x8000) == 0;
+  return found;
+}
+
+int64_t count_not_finite(const std::byte* values, DType dtype, int64_t count) {
+  if (dtype == DType::F32) return count_largest_exponents<uint32_t>(values, count, 0x7f800000);
+  return count_largest_exponents<uint16_t>(values, count, dtype == DType::F16 ? 0x7c00 : 0x7f80);
 }
 
 // The number of elements from the first to the last, or unset if it is absurd.
@@ -220,10 +227,19 @@ void convert_matrix(const Matrix& from, const Matrix& to, const std::string& ori
   const int64_t count = dense ? from.rows * from.cols : from.cols;
   for (int64_t row = 0; row < (dense ? 1 : from.rows); ++row) {
     convert(from.row(row), from.dtype, to.row(row), to.dtype, count);
-    if (to.dtype == DType::F16 && !all_finite_halves(to.row(row), count)) {
+    if (to.dtype != DType::F16 || from.dtype == DType::F16) continue;
+    const int64_t not_finite = count_not_finite(to.row(row), to.dtype, count);
+    if (not_finite > 0 && not_finite > count_not_finite(from.row(row), from.dtype, count)) {
       fail("{} holds a value that does not fit fp16, whose largest is 65504; use --dtype bf16 or fp32",
            origin);
     }
+  }
+}
+
+void require_finite(const Matrix& values, const std::string& origin) {
+  for (int64_t row = 0; row < values.rows; ++row) {
+    if (count_not_finite(values.row(row), values.dtype, values.cols) > 0)
+      fail("{} holds a value that is not finite", origin);
   }
 }
 

@@ -100,6 +100,9 @@ TensorPtr unreadable_tensor(const Tensor::Description& description);
 // Copies between host matrices of one size, converting. Throws, naming `origin`, if fp16 overflows.
 void convert_matrix(const Matrix& from, const Matrix& to, const std::string& origin);
 
+// Throws, naming `origin`, if a host matrix holds NaN or infinity.
+void require_finite(const Matrix& values, const std::string& origin);
+
 // A dense view of `values`.
 Matrix host_matrix(void* values, DType dtype, int64_t rows, int64_t cols);
 

@@ -1,9 +1,9 @@
 #include "cli/program.h"
 
 #include <CLI/CLI.hpp>
-#include <cstdio>
 
 #include "core/error.h"
+#include "core/file.h"
 #include "core/log.h"
 #include "core/parse.h"
 #include "core/version.h"
@@ -132,10 +132,6 @@ int run_program(int argc, char** argv, const About& about, const std::function<v
   }
 }
 
-void print(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    fail_errno("write", "standard output");
-  }
-}
+void print(std::string_view text) { File::standard_output().write(text); }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/exit_status.h"
 #include "parallel/world.h"
 
 namespace CLI {
@@ -12,11 +13,6 @@ class App;
 
 // What all programs share: flags, --help and --version, and ending with one message and the right status.
 namespace lockstep {
-
-inline constexpr int kExitDone = 0;
-inline constexpr int kExitFailed = 1;
-inline constexpr int kExitUsage = 2;
-inline constexpr int kExitSomeRequestsFailed = 3;
 
 struct About {
   std::string name;

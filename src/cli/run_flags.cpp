@@ -65,19 +65,25 @@ void add_device_flags(Command& command, RunOptions& options) {
   command.heading("Device");
   add_device_flag(command, options);
   command.option("--dtype", "auto|fp32|fp16|bf16",
-                 "Of weights and activations; auto is the fastest that suits",
+                 "Of weights and activations; auto is bf16 for a model stored so, else fp16",
                  [&](const std::string& name) { options.dtype = dtype_named(name); });
   command.option("--quantize", "int8|int4|fp8", "Smaller weights",
                  [&](const std::string& name) { options.quantization = quantization_named(name); });
-  command.option("--kv-dtype", "fp32|fp16|bf16|fp8", "Of the attention cache (default: as --dtype)",
+  command.option("--kv-dtype", "fp32|fp16|bf16|fp8",
+                 "Of the attention cache (default: what suits --dtype and the model)",
                  [&](const std::string& name) { options.kv_type = kv_type_named(name); });
   command.integer("--threads", "Per rank (default: its share of the cores)", options.threads, 1, 1024);
   command.flag("--deterministic", "On a GPU, make results independent of batching, as they are on the CPU",
                options.deterministic);
 }
 
+void add_revision_flag(Command& command, std::string& revision) {
+  command.text("--revision", "NAME", "A hub model's branch, tag or commit (default: main)", revision);
+}
+
 void add_model_or_preset_flags(Command& command, RunOptions& options) {
   command.text("--model", "M", "A checkpoint folder or a hub name", options.model);
+  add_revision_flag(command, options.revision);
   command.text(
       "--preset", "NAME",
       "Random weights: gptj-6b, mamba-130m, mamba-1.4b, mamba-2.8b, mamba2-2.7b, llama2-7b or smollm2-135m",
@@ -87,6 +93,7 @@ void add_model_or_preset_flags(Command& command, RunOptions& options) {
 
 void require_model_or_preset(const RunOptions& options) {
   if (options.model.empty() == options.preset.empty()) fail_usage("give either --model or --preset");
+  if (!options.revision.empty() && options.model.empty()) fail_usage("--revision needs a --model");
   if (options.preset_layers > 0 && options.preset.empty()) fail_usage("--layers shortens only a --preset");
 }
 

@@ -16,7 +16,8 @@ constexpr int64_t kLargestBatch = 1 << 16;
 
 // Each key has a blank on both sides. Those on a list's last line never change FasterTransformer's output.
 constexpr std::string_view kInstanceKeys =
-    " data_type model_name model_dir max_seq_len beam_width top_k top_p temperature len_penalty min_length"
+    " data_type model_name model_dir max_seq_len beam_width top_k top_p temperature len_penalty "
+    "min_length"
     " beam_search_diversity_rate repetition_penalty presence_penalty tensor_para_size pipeline_para_size"
     " max_batch_size enable_custom_all_reduce ";
 constexpr std::string_view kModelKeys =
@@ -55,17 +56,34 @@ std::string model_section(const Ini& ini) {
   return name;
 }
 
+// Until mid-2022 an ini had is_half where it now has data_type, needed no inter_size, and meant something
+// else by len_penalty.
+bool is_early_ini(const Ini& ini) {
+  return ini.has(kInstance, "is_half") && !ini.has(kInstance, "data_type");
+}
+
 FallbackSizes read_sizes(const Ini& ini) {
   const std::string name = model_section(ini);
   const Section model{ini, name};
-  return {.heads = model.integer("head_num", 1, kLargestSize),
-          .head_dim = model.integer("size_per_head", 1, kLargestSize),
-          .mlp_width = model.integer("inter_size", 1, kLargestSize),
+  const int64_t heads = model.integer("head_num", 1, kLargestSize);
+  const int64_t head_dim = model.integer("size_per_head", 1, kLargestSize);
+  const bool implied_mlp = is_early_ini(ini) && !ini.has(name, "inter_size");
+  return {.heads = heads,
+          .head_dim = head_dim,
+          .mlp_width = implied_mlp ? 4 * heads * head_dim : model.integer("inter_size", 1, kLargestSize),
           .vocab = model.integer("vocab_size", 1, kLargestSize),
           .layers = model.integer("decoder_layers", 1, kLargestSize),
           .rotary_dim = model.integer("rotary_embedding", 0, kLargestSize),
           .start_token = static_cast<int32_t>(model.integer("start_id", 0, kLargestSize)),
           .end_token = static_cast<int32_t>(model.integer("end_id", 0, kLargestSize))};
+}
+
+DType read_dtype(const Ini& ini) {
+  if (is_early_ini(ini))
+    return Section{ini, kInstance}.integer("is_half", 0, 1) == 1 ? DType::F16 : DType::F32;
+  const std::optional<DType> dtype = parse_dtype(ini.keyword(kInstance, "data_type"));
+  if (!dtype) ini.reject(kInstance, "data_type", "fp32, fp16 or bf16");
+  return *dtype;
 }
 
 RunOptions read_options(const Ini& ini) {
@@ -74,8 +92,7 @@ RunOptions read_options(const Ini& ini) {
   options.model = ini.text(kInstance, "model_dir");
   if (options.model.empty()) ini.reject(kInstance, "model_dir", "the checkpoint's folder");
   options.fallback_sizes = read_sizes(ini);
-  options.dtype = parse_dtype(ini.keyword(kInstance, "data_type"));
-  if (!options.dtype) ini.reject(kInstance, "data_type", "fp32, fp16 or bf16");
+  options.dtype = read_dtype(ini);
   options.tensor_ranks = instance.integer("tensor_para_size", 1, 4096);
   options.stages = instance.integer("pipeline_para_size", 1, 4096);
 
@@ -100,7 +117,12 @@ void read_sampling(const Section& instance, Decoding& decoding) {
 
 void read_beam_search(const Section& instance, Decoding& decoding) {
   decoding.n = decoding.beam_width;
-  decoding.length_penalty = instance.number("len_penalty", -10, 10, 0);
+  const bool early = is_early_ini(instance.ini);
+  decoding.length_penalty = early ? 0 : instance.number("len_penalty", -10, 10, 0);
+  if (early && instance.ini.number(kInstance, "len_penalty", 1) != 1) {
+    instance.ini.reject(kInstance, "len_penalty",
+                        "1: beside is_half it scales the end token's logit, which is not implemented");
+  }
   if (instance.ini.number(kInstance, "temperature", 1) != 1) {
     instance.ini.reject(kInstance, "temperature", "1: beam search has no temperature");
   }
@@ -129,6 +151,28 @@ Decoding read_decoding(const Ini& ini, int32_t end_token) {
   return decoding;
 }
 
+// One ini may describe several models, and each model's prompt-learning tasks.
+bool describes_model_or_task(const Ini& ini, std::string_view section) {
+  return ini.has(section, "head_num") || ini.has(section, "task_name");
+}
+
+void warn_of_unknown_sections(const Ini& ini, const std::string& model) {
+  const std::vector<Ini::Entry>& entries = ini.entries();
+  for (auto first = entries.begin(); first != entries.end();) {
+    const std::string& section = first->section;
+    const auto end =
+        std::find_if(first, entries.end(), [&](const Ini::Entry& entry) { return entry.section != section; });
+    const int line = std::ranges::min_element(first, end, {}, &Ini::Entry::line)->line;
+    first = end;
+    if (section == kInstance || section == kRequest || section == kOurs ||
+        describes_model_or_task(ini, section))
+      continue;
+    log::warn("{} line {}: the keys {} have no effect; expected them in [{}], [{}], [{}] or [{}]", ini.name(),
+              line, section.empty() ? "before the first section" : fmt::format("in [{}]", excerpt(section)),
+              kInstance, kRequest, kOurs, excerpt(model));
+  }
+}
+
 }  // namespace
 
 GptjSettings read_gptj_settings(const Ini& ini) {
@@ -138,10 +182,12 @@ GptjSettings read_gptj_settings(const Ini& ini) {
   return settings;
 }
 
-void warn_of_unknown_keys(const Ini& ini) {
-  const std::string model = model_section(ini);
+void warn_of_unknown_names(const Ini& ini) {
+  const std::string model = ini.text(kInstance, "model_name", "<model_name>");
+  warn_of_unknown_sections(ini, model);
+  const std::string instance_keys = std::string(kInstanceKeys) + (is_early_ini(ini) ? "is_half " : "");
   const std::pair<std::string_view, std::string_view> sections[] = {
-      {kInstance, kInstanceKeys}, {kRequest, kRequestKeys}, {kOurs, kOurKeys}, {model, kModelKeys}};
+      {kInstance, instance_keys}, {kRequest, kRequestKeys}, {kOurs, kOurKeys}, {model, kModelKeys}};
   for (const auto& [section, keys] : sections) {
     for (const Ini::Entry& entry : ini.section(section)) {
       if (keys.find(" " + entry.key + " ") != std::string_view::npos) continue;
@@ -161,7 +207,8 @@ void check_against_model(const Ini& ini, const ModelInfo& model, int64_t row_len
       {"head_num", model.heads},   {"size_per_head", model.head_dim}, {"inter_size", model.mlp_width},
       {"vocab_size", model.vocab}, {"decoder_layers", model.layers},  {"rotary_embedding", model.rotary_dim}};
   for (const auto& [key, size] : sizes) {
-    if (ini.integer(section, key) != size) ini.reject(section, key, fmt::format("the checkpoint's {}", size));
+    if (ini.integer(section, key, size) != size)
+      ini.reject(section, key, fmt::format("the checkpoint's {}", size));
   }
   for (const char* key : {"start_id", "end_id"}) Section{ini, section}.integer(key, 0, model.vocab - 1);
   if (model.max_positions > 0 && row_length > model.max_positions) {

@@ -16,8 +16,8 @@ struct GptjSettings {
 // Throws for a value that is out of range, or that would change the output in a way that is not implemented.
 GptjSettings read_gptj_settings(const Ini& ini);
 
-// Warns of keys that nothing reads, which are often mistyped ones.
-void warn_of_unknown_keys(const Ini& ini);
+// Warns of sections and keys that nothing reads, which are often mistyped ones.
+void warn_of_unknown_names(const Ini& ini);
 
 // Throws, with both values, if a size in the ini is not the checkpoint's, or if its rows are too long for it.
 void check_against_model(const Ini& ini, const ModelInfo& model, int64_t row_length);

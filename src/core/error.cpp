@@ -1,5 +1,7 @@
 #include "core/error.h"
 
+#include <utf8proc.h>
+
 #include <cerrno>
 #include <system_error>
 
@@ -10,14 +12,31 @@ void fail_errno(std::string_view action, std::string_view item) {
   fail("cannot {} {}: {}", action, item, std::generic_category().message(code));
 }
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+    utf8proc_int32_t code = 0;
+    const utf8proc_ssize_t length = utf8proc_iterate(bytes, std::ssize(text), &code);
+    const std::string_view category = utf8proc_category_string(code);
+    if (length < 0 || (length == 1 && category == "Cc")) {
+      shown += fmt::format("\\x{:02x}", bytes[0]);
+    } else if (category == "Cc" || category == "Cf" || category == "Zl" || category == "Zp") {
+      shown += fmt::format("\\u{:04x}", code);
+    } else {
+      shown += text.substr(0, length);
+    }
+    text.remove_prefix(length < 0 ? 1 : length);
+  }
+  return shown;
+}
+
 std::string excerpt(std::string_view text) {
   constexpr size_t kLongest = 80;
-  std::string shown;
-  for (const char c : text.substr(0, kLongest)) {
-    const auto byte = static_cast<unsigned char>(c);
-    shown += byte < 0x20 || byte == 0x7f ? fmt::format("\\x{:02x}", byte) : std::string(1, c);
-  }
-  return text.size() > kLongest ? shown + "..." : shown;
+  if (text.size() <= kLongest) return printable(text);
+  size_t end = kLongest;
+  while (end > kLongest - 3 && (text[end] & 0xc0) == 0x80) --end;  // Not within a character.
+  return printable(text.substr(0, end)) + "...";
 }
 
 }  // namespace lockstep

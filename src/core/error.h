@@ -33,7 +33,11 @@ template <class... Args>
 // Throws "cannot <action> <item>: <errno's text>".
 [[noreturn]] void fail_errno(std::string_view action, std::string_view item);
 
-// Text from a user's file, made safe and short enough for a one-line message.
+// Writes as \xNN or \uNNNN what a terminal would obey or hide: control and format characters, and bytes that
+// are not UTF-8.
+std::string printable(std::string_view text);
+
+// Text from a user's file, made printable and short enough for a one-line message.
 std::string excerpt(std::string_view text);
 
 }  // namespace lockstep

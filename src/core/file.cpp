@@ -1,6 +1,8 @@
 #include "core/file.h"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -25,14 +27,25 @@ File File::open_for_reading(const std::filesystem::path& path) {
 
 File File::create(const std::filesystem::path& path) { return {path, O_WRONLY | O_CREAT | O_TRUNC}; }
 
-File::File(int descriptor_to_duplicate, const char* name)
-    : path_(name), descriptor_(::fcntl(descriptor_to_duplicate, F_DUPFD_CLOEXEC, 0)) {
+File::File(int descriptor, std::string_view name) : descriptor_(descriptor) {
   if (descriptor_ < 0) fail_errno("open", name);
+  path_ = name;
 }
 
-File File::standard_input() { return {STDIN_FILENO, "standard input"}; }
+File File::standard_input() { return {::fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0), "standard input"}; }
 
-File File::standard_output() { return {STDOUT_FILENO, "standard output"}; }
+File File::standard_output() { return {::fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 0), "standard output"}; }
+
+File File::temporary(const std::filesystem::path& folder) {
+  const std::filesystem::path place = folder.empty() ? std::filesystem::temp_directory_path() : folder;
+  const std::string description = "a temporary file in " + place.string();
+  std::string name = place / ".lockstep-XXXXXX";
+  File file(::mkostemp(name.data(), O_CLOEXEC), description);
+  if (::unlink(name.c_str()) != 0) fail_errno("remove", name);
+  return file;
+}
+
+File File::in_memory() { return {::memfd_create("lockstep", MFD_CLOEXEC), "a file in memory"}; }
 
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
@@ -67,14 +80,20 @@ bool File::is_regular() const {
 }
 
 void File::read_at(int64_t offset, void* data, int64_t bytes) const {
-  for (int64_t done = 0; done < bytes;) {
+  if (read_up_to(offset, data, bytes) < bytes) {
+    fail("{} is cut short: expected at least {} bytes, found {}", path_.string(), offset + bytes, size());
+  }
+}
+
+int64_t File::read_up_to(int64_t offset, void* data, int64_t bytes) const {
+  int64_t done = 0;
+  while (done < bytes) {
     const ssize_t count = ::pread(descriptor_, static_cast<char*>(data) + done, bytes - done, offset + done);
-    if (count == 0) {
-      fail("{} is cut short: expected at least {} bytes, found {}", path_.string(), offset + bytes, size());
-    }
+    if (count == 0) break;
     if (count < 0 && errno != EINTR) fail_errno("read", path_.string());
     if (count > 0) done += count;
   }
+  return done;
 }
 
 void File::write_at(int64_t offset, const void* data, int64_t bytes) const {
@@ -89,8 +108,14 @@ void File::write_at(int64_t offset, const void* data, int64_t bytes) const {
 void File::write(std::string_view bytes) const {
   while (!bytes.empty()) {
     const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-    if (count < 0 && errno != EINTR) fail_errno("write", path_.string());
-    if (count > 0) bytes.remove_prefix(count);
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN) {
+      pollfd room{descriptor_, POLLOUT, 0};
+      ::poll(&room, 1, -1);  // If it fails, the next write says why.
+    } else if (errno != EINTR) {
+      fail_errno("write", path_.string());
+    }
   }
 }
 
@@ -120,11 +145,20 @@ void replace_file(const std::filesystem::path& path, std::string_view content) {
   const File file = File::create(partial);
   file.write(content);
   file.sync();
-  if (::rename(partial.c_str(), path.c_str()) != 0) fail_errno("replace", path.string());
-  sync_folder(std::filesystem::absolute(path).parent_path());
+  rename_file(partial, path);
+}
+
+void rename_file(const std::filesystem::path& from, const std::filesystem::path& to) {
+  if (::rename(from.c_str(), to.c_str()) != 0) fail_errno("replace", to.string());
+  sync_folder(std::filesystem::absolute(to).parent_path());
 }
 
 void sync_folder(const std::filesystem::path& folder) { File(folder, O_RDONLY | O_DIRECTORY).sync(); }
+
+bool names_a_descriptor(const std::filesystem::path& path) {
+  const std::string name = path.string();
+  return name.starts_with("/dev/std") || name.starts_with("/dev/fd/") || name.starts_with("/proc/self/fd/");
+}
 
 std::string_view without_bom(std::string_view text, std::string_view what) {
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {

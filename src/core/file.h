@@ -15,6 +15,9 @@ class File {
   static File create(const std::filesystem::path& path);  // Empties the file if it exists.
   static File standard_input();
   static File standard_output();
+  // Has no name, so it goes away with the process. An empty `folder` is the system's for temporary files.
+  static File temporary(const std::filesystem::path& folder);
+  static File in_memory();
 
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
@@ -27,13 +30,15 @@ class File {
   bool is_regular() const;                              // Not a pipe, terminal or device.
 
   void read_at(int64_t offset, void* data, int64_t bytes) const;  // All of the bytes, or an error.
+  // Fewer only at the file's end. Returns how many.
+  int64_t read_up_to(int64_t offset, void* data, int64_t bytes) const;
   void write_at(int64_t offset, const void* data, int64_t bytes) const;
-  void write(std::string_view bytes) const;
+  void write(std::string_view bytes) const;  // Waits for room in a pipe, even a non-blocking one.
   void truncate(int64_t bytes) const;
   void sync() const;
 
  private:
-  File(int descriptor_to_duplicate, const char* name);
+  File(int descriptor, std::string_view name);  // Takes it over. A negative one is a failure, in errno.
 
   std::filesystem::path path_;
   int descriptor_ = -1;
@@ -45,7 +50,13 @@ std::string read_file(const std::filesystem::path& path, int64_t max_bytes);
 // After a crash the path holds either its old content or all of the new.
 void replace_file(const std::filesystem::path& path, std::string_view content);
 
+// Replaces any file at `to`, and syncs the folder.
+void rename_file(const std::filesystem::path& from, const std::filesystem::path& to);
+
 void sync_folder(const std::filesystem::path& folder);
+
+// Such as /dev/stdout. It leads to a file that the caller has open, whatever that file's own name.
+bool names_a_descriptor(const std::filesystem::path& path);
 
 // Drops a UTF-8 byte order mark. Throws if the mark is UTF-16's, naming `what` and the way to save it.
 std::string_view without_bom(std::string_view text, std::string_view what);

@@ -32,6 +32,10 @@ std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::er
 
 Json parse_json(std::string_view text, std::string_view what) {
   check_depth(text, what);
+  // The library would take it for the end, and drop the rest.
+  if (const size_t zero = text.find('\0'); zero != text.npos) {
+    fail("{}: not valid JSON: byte {} is a zero byte; expected UTF-8 text", what, zero + 1);
+  }
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {

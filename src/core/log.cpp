@@ -5,6 +5,8 @@
 
 #include <cstdlib>
 
+#include "core/error.h"
+
 namespace lockstep::log {
 namespace {
 
@@ -42,7 +44,11 @@ void write(Level level, std::string_view message) {
   std::string line = debugging() ? fmt::format("[rank {}] ", this_rank) : "";
   if (level == Level::Warn) line += "warning: ";
   if (level == Level::Error) line += "error: ";
-  logger().log(spdlog::level::info, spdlog::string_view_t(line.append(message)));
+  // Names of files and models reach messages as they are. A message may have several lines of its own.
+  for (size_t end = 0; (end = message.find('\n')) != message.npos; message.remove_prefix(end + 1)) {
+    line += printable(message.substr(0, end)) + '\n';
+  }
+  logger().log(spdlog::level::info, spdlog::string_view_t(line.append(printable(message))));
 }
 
 }  // namespace lockstep::log

@@ -1,7 +1,7 @@
 # Scheduling and decoding, which need no model, device or rank.
 lockstep_library(scheduling
-  SOURCES beam_search.cpp block_pool.cpp engine.cpp generation.cpp hypothesis.cpp request.cpp sampling.cpp scheduler.cpp
-          sequence_cache.cpp
+  SOURCES beam_search.cpp block_pool.cpp engine.cpp generation.cpp hypothesis.cpp ngram_index.cpp request.cpp
+          sampling.cpp scheduler.cpp sequence_cache.cpp
   PUBLIC lockstep_core lockstep_text
   PRIVATE PkgConfig::XXHASH)
 

@@ -14,7 +14,7 @@ class BeamSearch final : public Generation {
       : Generation(setting, std::move(request)),
         width_(decoding().beam_width),
         considered_(count_considered()) {
-    beams_.push_back({Hypothesis(setting_.context, request_), 0, add_sequence(0, width_)});
+    beams_.push_back({start_, 0, add_sequence(0, width_)});
   }
 
  private:
@@ -32,7 +32,7 @@ class BeamSearch final : public Generation {
   };
   struct Finished {
     double score = 0;
-    Completion completion;
+    Hypothesis hypothesis;
   };
 
   // Enough extensions that a full width remains when the best of them all end here.
@@ -80,10 +80,10 @@ class BeamSearch final : public Generation {
     return extensions;
   }
 
-  void keep_finished(double sum, Hypothesis& hypothesis) {
+  void keep_finished(double sum, Hypothesis hypothesis) {
     const double score = score_of(sum, hypothesis);
     const auto place = std::ranges::upper_bound(finished_, score, std::greater(), &Finished::score);
-    finished_.insert(place, {score, hypothesis.take_completion()});
+    finished_.insert(place, {score, std::move(hypothesis)});
     if (finished_.size() > width_) finished_.pop_back();
   }
 
@@ -99,7 +99,7 @@ class BeamSearch final : public Generation {
         next.push_back({std::move(hypothesis), extension.sum});
         taken.push_back(extension);
       } else if (rank < width_) {
-        keep_finished(extension.sum, hypothesis);
+        keep_finished(extension.sum, std::move(hypothesis));
       }
     }
     const bool hopeless = finished_.size() == width_ && !next.empty() &&
@@ -135,8 +135,8 @@ class BeamSearch final : public Generation {
 
   std::vector<Completion> take_completions() override {
     std::vector<Completion> completions;
-    for (Finished& finished : finished_) {
-      if (std::ssize(completions) < decoding().n) completions.push_back(std::move(finished.completion));
+    for (const Finished& finished : finished_) {
+      if (std::ssize(completions) < decoding().n) completions.push_back(finished.hypothesis.completion());
     }
     return completions;
   }

@@ -1,17 +1,30 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
 
 namespace lockstep {
+namespace {
+
+// Chat models often name the token that ends a turn only in the tokenizer's files. Beam search counts the end
+// tokens, so none is listed twice, and none that the model cannot emit.
+Tokens all_end_tokens(const ModelInfo& model, const Tokenizer* tokenizer) {
+  Tokens tokens = model.end_tokens;
+  const std::optional<int32_t> token = tokenizer != nullptr ? tokenizer->end_token() : std::nullopt;
+  if (token && *token < model.vocab && std::ranges::count(tokens, *token) == 0) tokens.push_back(*token);
+  return tokens;
+}
+
+}  // namespace
 
 Engine::Engine(StepRunner& runner, const SchedulerOptions& options, const ModelInfo& model,
                const RequestLimits& limits, const Tokenizer* tokenizer)
     : runner_(runner),
       scheduler_(options),
       limits_(limits),
-      context_{model.vocab, model.end_tokens, tokenizer},
+      context_{model.vocab, all_end_tokens(model, tokenizer), tokenizer},
       start_token_(model.start_token) {}
 
 void Engine::submit(Request request, OnResult on_result, Generation::OnText on_text) {

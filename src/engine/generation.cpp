@@ -18,16 +18,17 @@ std::unique_ptr<Generation> Generation::start(const Setting& setting, Request re
 }
 
 Generation::Generation(const Setting& setting, Request request)
-    : setting_(setting), request_(std::move(request)) {
-  const Tokens& prompt = request_.prompt;
-  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && prompt.size() > 1) {
-    scorer_ = setting_.scheduler.add({prompt.begin(), prompt.end() - 1}, setting_.id, 0);
+    : setting_(setting), request_(std::move(request)), start_(setting_.context, request_) {
+  SharedVector<int32_t> scored = start_.history();
+  scored.truncate(scored.size() - 1);
+  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && scored.size() > 0) {
+    scorer_ = setting_.scheduler.add(std::move(scored), setting_.id, 0);
   }
 }
 
 Scheduler::Handle Generation::add_sequence(int32_t lane, int32_t seats) {
   const int32_t first_output = lane == 0 && decoding().prompt_logprobs ? 0 : request_.prompt.size() - 1;
-  Scheduler::Handle sequence = setting_.scheduler.add(request_.prompt, setting_.id, first_output, seats);
+  Scheduler::Handle sequence = setting_.scheduler.add(start_.history(), setting_.id, first_output, seats);
   sequence->lane = lane;
   return sequence;
 }
@@ -61,7 +62,7 @@ void Generation::answer(const Ticket& ticket, const Candidate& result,
   if (result.token == kNonFiniteLogits) {
     result_.error =
         "the model gave logits that are not finite. In fp16 an activation may have passed 65504: try --dtype "
-        "bf16 or fp32. Otherwise check the checkpoint's weights";
+        "bf16 --kv-dtype bf16, or --dtype fp32. Otherwise check the checkpoint's weights";
   } else if (ticket.purpose == Ticket::Purpose::PromptScore) {
     result_.prompt_scores.push_back({result.logprob, {alternatives.begin(), alternatives.end()}});
   } else if (result.token == kAllBanned && decoding().beam_width == 1) {

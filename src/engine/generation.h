@@ -60,6 +60,7 @@ class Generation {
 
   Setting setting_;
   Request request_;
+  Hypothesis start_;  // The prompt, with nothing generated.
 
  private:
   Result result_;

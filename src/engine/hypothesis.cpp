@@ -38,7 +38,12 @@ void merge_edits(std::vector<LogitEdit>& edits, size_t first) {
 
 Hypothesis::Hypothesis(const DecodingContext& context, const Request& request)
     : context_(&context), request_(&request), finished_(request.decoding.max_tokens == 0) {
-  if (request.decoding.repetition_penalty == 1 && !request.decoding.presence_counts_prompt) return;
+  const Decoding& d = request.decoding;
+  history_.append(request.prompt);
+  if (d.no_repeat_ngram_size > 0) {
+    ngrams_.emplace(d.no_repeat_ngram_size, history_.size() + d.max_tokens).catch_up(history_);
+  }
+  if (d.repetition_penalty == 1 && !d.presence_counts_prompt) return;
   Tokens sorted = request.prompt;
   std::ranges::sort(sorted);
   for (const int32_t token : sorted) {
@@ -62,7 +67,9 @@ void Hypothesis::add_edits(int64_t index, std::vector<LogitEdit>& edits) const {
   for (const std::span phrase : d.bad_phrases) {
     if (history_ends_with(phrase.first(phrase.size() - 1))) edits.push_back(ban(phrase.back()));
   }
-  if (d.no_repeat_ngram_size > 0) ban_repeated_ngrams(edits);
+  if (ngrams_) {
+    for (const int32_t token : ngrams_->followers(history_)) edits.push_back(ban(token));
+  }
   if (index < d.min_tokens) {
     for (const int32_t token : d.stop_token_ids) edits.push_back(ban(token));
     for (const int32_t token : context_->end_tokens) {
@@ -72,25 +79,10 @@ void Hypothesis::add_edits(int64_t index, std::vector<LogitEdit>& edits) const {
   merge_edits(edits, first);
 }
 
-int32_t Hypothesis::history_at(int64_t position) const {
-  const Tokens& prompt = request_->prompt;
-  return position < std::ssize(prompt) ? prompt[position] : completion_.tokens[position - prompt.size()];
-}
-
 bool Hypothesis::history_ends_with(std::span<const int32_t> phrase) const {
-  int64_t position = history_length() - std::ssize(phrase);
+  int64_t position = history_.size() - std::ssize(phrase);
   if (position < 0) return false;
-  return std::ranges::all_of(phrase, [&](int32_t token) { return history_at(position++) == token; });
-}
-
-void Hypothesis::ban_repeated_ngrams(std::vector<LogitEdit>& edits) const {
-  const int64_t lead = request_->decoding.no_repeat_ngram_size - 1;
-  const int64_t end = history_length();
-  for (int64_t last = lead; last < end; ++last) {
-    int64_t matched = 0;
-    while (matched < lead && history_at(last - 1 - matched) == history_at(end - 1 - matched)) ++matched;
-    if (matched == lead) edits.push_back(ban(history_at(last)));
-  }
+  return std::ranges::all_of(phrase, [&](int32_t token) { return history_[position++] == token; });
 }
 
 bool Hypothesis::is_stop_token(int32_t token) const {
@@ -98,45 +90,58 @@ bool Hypothesis::is_stop_token(int32_t token) const {
   return contains(d.stop_token_ids, token) || (!d.ignore_eos && contains(context_->end_tokens, token));
 }
 
+std::string Hypothesis::text_from(int64_t begin) const {
+  std::string text;
+  text_.copy_to(text, begin, text_.size());
+  return text;
+}
+
 // A new match must end in the text from `unsearched` on. The one that begins first wins.
-bool Hypothesis::cut_at_stop_string(size_t unsearched) {
-  std::string& text = completion_.text;
-  size_t cut = std::string::npos;
+bool Hypothesis::cut_at_stop_string(int64_t unsearched) {
+  int64_t cut = text_.size();
   for (const std::string& stop : request_->decoding.stop) {
-    cut = std::min(cut, text.find(stop, unsearched - std::min(unsearched, stop.size() - 1)));
+    const int64_t begin = std::max<int64_t>(0, unsearched - (std::ssize(stop) - 1));
+    const size_t found = text_from(begin).find(stop);
+    if (found != std::string::npos) cut = std::min<int64_t>(cut, begin + found);
   }
-  if (cut == std::string::npos) return false;
-  text.resize(cut);
+  if (cut == text_.size()) return false;
+  text_.truncate(cut);
   return true;
 }
 
 void Hypothesis::append(const Candidate& chosen, std::span<const Candidate> alternatives) {
   const Decoding& d = request_->decoding;
-  completion_.tokens.push_back(chosen.token);
-  if (d.logprobs) completion_.scores.push_back({chosen.logprob, {alternatives.begin(), alternatives.end()}});
+  history_.push_back(chosen.token);
+  if (ngrams_) ngrams_->catch_up(history_);
+  if (d.logprobs) scores_.push_back({chosen.logprob, {alternatives.begin(), alternatives.end()}});
   if (has_penalty(d)) {
     auto seen = std::ranges::lower_bound(seen_, chosen.token, {}, &Occurrences::token);
     if (seen == seen_.end() || seen->token != chosen.token) seen = seen_.insert(seen, {chosen.token, 0});
     ++seen->generated;
   }
 
-  bool stopped = is_stop_token(chosen.token);
+  const bool end_token = is_stop_token(chosen.token);
   bool cut = false;
-  if (!stopped && context_->tokenizer != nullptr) {
-    const size_t searched = completion_.text.size();
-    utf8_.append(context_->tokenizer->bytes_of(chosen.token), completion_.text);
+  if (!end_token && context_->tokenizer != nullptr) {
+    const int64_t searched = text_.size();
+    std::string characters;
+    utf8_.append(context_->tokenizer->bytes_of(chosen.token), characters);
+    text_.append(characters);
     cut = length() >= d.min_tokens && cut_at_stop_string(searched);
   }
-  stopped = stopped || cut || std::ranges::any_of(d.stop_phrases, [&](const Tokens& phrase) {
-              return history_ends_with(phrase);
-            });
-  finished_ = stopped || length() == d.max_tokens;
-  if (stopped) completion_.finish_reason = FinishReason::Stop;
-  if (finished_ && !cut) utf8_.finish(completion_.text);
+  stopped_ = end_token || cut || std::ranges::any_of(d.stop_phrases, [&](const Tokens& phrase) {
+               return history_ends_with(phrase);
+             });
+  finished_ = stopped_ || length() == d.max_tokens;
+  if (finished_ && !cut) {
+    std::string held_back;
+    utf8_.finish(held_back);
+    text_.append(held_back);
+  }
 }
 
-std::string_view Hypothesis::final_text() const {
-  const std::string_view text = completion_.text;
+std::string Hypothesis::final_text_from(int64_t begin) const {
+  std::string text = text_from(begin);
   if (finished_) return text;
   size_t held = 0;
   for (const std::string_view stop : request_->decoding.stop) {
@@ -144,7 +149,16 @@ std::string_view Hypothesis::final_text() const {
       if (text.ends_with(stop.substr(0, size))) held = size;
     }
   }
-  return text.substr(0, text.size() - held);
+  text.resize(text.size() - held);
+  return text;
+}
+
+Completion Hypothesis::completion() const {
+  Completion completion{.text = text_from(0),
+                        .finish_reason = stopped_ ? FinishReason::Stop : FinishReason::Length};
+  history_.copy_to(completion.tokens, std::ssize(request_->prompt), history_.size());
+  scores_.copy_to(completion.scores, 0, scores_.size());
+  return completion;
 }
 
 }  // namespace lockstep

@@ -2,7 +2,9 @@
 
 #include <span>
 
+#include "engine/ngram_index.h"
 #include "engine/request.h"
+#include "engine/shared_vector.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
@@ -15,7 +17,7 @@ struct DecodingContext {
 };
 
 // One continuation of a prompt as it grows: what may come next, and whether it has ended. Copies share the
-// request and the context, which must outlive them.
+// request and the context, which must outlive them. A copy costs no more for a longer continuation.
 class Hypothesis {
  public:
   Hypothesis(const DecodingContext& context, const Request& request);
@@ -27,10 +29,11 @@ class Hypothesis {
 
   void append(const Candidate& chosen, std::span<const Candidate> alternatives);
   bool finished() const { return finished_; }
-  int64_t length() const { return std::ssize(completion_.tokens); }
-  // The start of the text that no stop string can still cut.
-  std::string_view final_text() const;
-  Completion take_completion() { return std::move(completion_); }
+  const SharedVector<int32_t>& history() const { return history_; }  // The prompt, then what was generated.
+  int64_t length() const { return history_.size() - std::ssize(request_->prompt); }
+  // The text from byte `begin` on, as far as no stop string can still cut it.
+  std::string final_text_from(int64_t begin) const;
+  Completion completion() const;
 
  private:
   struct Occurrences {
@@ -38,18 +41,20 @@ class Hypothesis {
     int32_t generated = 0;  // 0 for a token that is only in the prompt.
   };
 
-  int64_t history_length() const { return std::ssize(request_->prompt) + length(); }
-  int32_t history_at(int64_t position) const;
   bool history_ends_with(std::span<const int32_t> phrase) const;
-  void ban_repeated_ngrams(std::vector<LogitEdit>& edits) const;
   bool is_stop_token(int32_t token) const;
-  bool cut_at_stop_string(size_t unsearched);
+  std::string text_from(int64_t begin) const;
+  bool cut_at_stop_string(int64_t unsearched);
 
   const DecodingContext* context_;
   const Request* request_;
-  Completion completion_;
+  SharedVector<int32_t> history_;
+  SharedVector<ScoredToken> scores_;
+  SharedVector<char> text_;
   Utf8Stream utf8_;
-  std::vector<Occurrences> seen_;  // By token. Kept only for penalties.
+  std::vector<Occurrences> seen_;     // By token. Kept only for penalties.
+  std::optional<NgramIndex> ngrams_;  // Kept only for no_repeat_ngram_size.
+  bool stopped_ = false;              // By something other than max_tokens.
   bool finished_ = false;
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/resource_limits.h"
 
 namespace lockstep {
 namespace {
@@ -102,6 +103,11 @@ void size_cache(MemoryPlan& plan, int64_t room, bool gpu) {
 
 }  // namespace
 
+int64_t free_for_one_rank(const Backend& backend, int64_t sharers) {
+  const int64_t share = backend.free_bytes() / sharers;
+  return backend.is_gpu() ? share : std::min(share, reservable_bytes());
+}
+
 int64_t usable_bytes(int64_t free_bytes, bool gpu) {
   // NCCL, graphs and the driver take memory of their own; on a host, so does everything else.
   const int64_t reserve =
@@ -184,7 +190,7 @@ MemoryPlan agree_on_memory(World& world, RankLayout& layout, const ModelSource& 
                            const Backend& backend, const RunOptions& options,
                            const std::function<void(const std::string&)>& tell) {
   const std::vector<std::string> pools = world.all().all_gather(backend.memory_pool());
-  const int64_t my_free = backend.free_bytes() / std::ranges::count(pools, pools[world.rank()]);
+  const int64_t my_free = free_for_one_rank(backend, std::ranges::count(pools, pools[world.rank()]));
   std::vector<int64_t> free(world.size());
   world.all().all_gather(&my_free, free.data(), sizeof(my_free));
   int64_t budget = usable_bytes(std::ranges::min(free), backend.is_gpu());

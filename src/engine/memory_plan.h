@@ -33,6 +33,9 @@ struct PlanQuestion {
   bool gpu = false;    // Which defaults apply.
 };
 
+// A rank's share of a device's free memory, within the limits of its own process.
+int64_t free_for_one_rank(const Backend& backend, int64_t sharers);
+
 // The part of a device's free memory that a plan may take.
 int64_t usable_bytes(int64_t free_bytes, bool gpu);
 

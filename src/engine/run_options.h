@@ -17,7 +17,8 @@ constexpr const char* name_of(KvType type) { return kKvTypeNames[static_cast<int
 
 // How to load and run a model. A count of 0 takes the default that fits the machine.
 struct RunOptions {
-  std::string model;  // A folder or a hub name. Unused if `preset` is set.
+  std::string model;     // A folder or a hub name. Unused if `preset` is set.
+  std::string revision;  // Of a hub model; empty for main.
   std::string preset;
   int64_t preset_layers = 0;
   std::optional<FallbackSizes> fallback_sizes;

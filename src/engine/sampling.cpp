@@ -13,12 +13,11 @@ class Sampling final : public Generation {
  public:
   Sampling(const Setting& setting, Request request, OnText on_text)
       : Generation(setting, std::move(request)), on_text_(std::move(on_text)) {
-    const Hypothesis empty(setting_.context, request_);
     samples_.reserve(decoding().n);
     for (int32_t lane = 0; lane < decoding().n; ++lane) {
-      samples_.push_back({empty, empty.finished() ? Scheduler::Handle() : add_sequence(lane, 1)});
+      samples_.push_back({start_, start_.finished() ? Scheduler::Handle() : add_sequence(lane, 1)});
     }
-    unfinished_ = empty.finished() ? 0 : decoding().n;
+    unfinished_ = start_.finished() ? 0 : decoding().n;
   }
 
  private:
@@ -57,13 +56,13 @@ class Sampling final : public Generation {
                    std::span<const Candidate> alternatives) override {
     auto& [hypothesis, sequence] = samples_[ticket.lane];
     const int64_t position = std::ssize(request_.prompt) + hypothesis.length();
-    if (position == sequence->length()) sequence->tokens.emplace_back();
-    sequence->tokens[position] = result.token;
+    if (position == sequence->length()) sequence->tokens.push_back({});
+    sequence->tokens.set(position, result.token);
     hypothesis.append(result, alternatives);
     if (on_text_ && ticket.lane == 0) {
-      const std::string_view text = hypothesis.final_text();
-      if (text.size() > told_) on_text_(text.substr(told_));
-      told_ = std::max(told_, text.size());
+      const std::string text = hypothesis.final_text_from(told_);
+      if (!text.empty()) on_text_(text);
+      told_ += std::ssize(text);
     }
     if (hypothesis.finished()) {
       sequence.reset();
@@ -76,14 +75,14 @@ class Sampling final : public Generation {
   std::vector<Completion> take_completions() override {
     std::vector<Completion> completions;
     completions.reserve(samples_.size());
-    for (Sample& sample : samples_) completions.push_back(sample.hypothesis.take_completion());
+    for (const Sample& sample : samples_) completions.push_back(sample.hypothesis.completion());
     return completions;
   }
 
   std::vector<Sample> samples_;
   int64_t unfinished_ = 0;
   OnText on_text_;
-  size_t told_ = 0;
+  int64_t told_ = 0;
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ void Scheduler::Remove::operator()(Sequence* sequence) const {
   }
 }
 
-Scheduler::Handle Scheduler::add(Tokens tokens, uint64_t request, int32_t first_output, int32_t seats) {
+Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output,
+                                 int32_t seats) {
   Handle sequence(new Sequence{.tokens = std::move(tokens),
                                .request = request,
                                .serial = next_serial_++,
@@ -157,7 +158,7 @@ void Scheduler::add_run(Sequence& sequence) {
       std::min<int64_t>({cache_->run_limit(sequence), begin + limits.rows - first_row,
                          sequence.next_output + limits.outputs - std::ssize(*outputs_)}));
   Run& run = batch_->runs.emplace_back(Run{.first_row = first_row, .length = end - begin, .position = begin});
-  batch_->tokens.insert(batch_->tokens.end(), sequence.tokens.begin() + begin, sequence.tokens.begin() + end);
+  sequence.tokens.copy_to(batch_->tokens, begin, end);
   if (options_.cache.kind == CacheKind::Pages) {
     run.first_page = static_cast<int32_t>(batch_->pages.size());
     batch_->pages.insert(batch_->pages.end(), sequence.blocks.begin(),

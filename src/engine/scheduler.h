@@ -39,7 +39,7 @@ class Scheduler {
   explicit Scheduler(const SchedulerOptions& options);
 
   // `seats` above 1 keeps places in the batch for forks to come.
-  Handle add(Tokens tokens, uint64_t request, int32_t first_output, int32_t seats = 1);
+  Handle add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output, int32_t seats = 1);
   // A twin of a sequence that has no work.
   Handle fork(Sequence& parent);
 

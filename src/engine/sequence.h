@@ -4,6 +4,7 @@
 
 #include "engine/block_pool.h"
 #include "engine/request.h"
+#include "engine/shared_vector.h"
 
 namespace lockstep {
 
@@ -17,7 +18,7 @@ struct Boundary {
 // One sample or beam, as the scheduler sees it. Its owner appends to `tokens`; the rest is the scheduler's.
 // It has work while next_output < tokens.size().
 struct Sequence {
-  Tokens tokens;
+  SharedVector<int32_t> tokens;
   uint64_t request = 0;  // Lower is older, and goes first.
   int32_t lane = 0;      // The owner's name for it.
 

@@ -159,10 +159,12 @@ SequenceCache::SequenceCache(const CacheOptions& options)
 
 void SequenceCache::introduce(Sequence& sequence) {
   if (sightings_.empty()) return;
+  Tokens tokens;
+  sequence.tokens.copy_to(tokens, 0, sequence.length());
   PrefixKey key;
   for (int32_t start = 0; start < sequence.length() - 1; start += kPageTokens) {
     const int32_t count = std::min(kPageTokens, sequence.length() - 1 - start);
-    key = extend(key, &sequence.tokens[start], count);
+    key = extend(key, &tokens[start], count);
     sequence.boundaries.push_back({start + count, key});
     sightings_[key.low % kSightings] = {static_cast<uint32_t>(key.high), times_seen(key) + 1};
   }

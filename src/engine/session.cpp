@@ -9,13 +9,15 @@
 #include "core/log.h"
 #include "engine/device.h"
 #include "engine/gpu_check/gpu_check.h"
+#include "models/given_tokenizer.h"
 
 namespace lockstep {
 namespace {
 
-std::filesystem::path resolve_once(World& world, const std::string& name, Fetch what) {
+// Collective. Rank 0 alone calls `find`.
+std::filesystem::path find_once(World& world, const std::function<std::filesystem::path()>& find) {
   std::string folder;
-  world.on_first_rank([&] { folder = resolve_model(name, what).string(); });
+  world.on_first_rank([&] { folder = find().string(); });
   world.all().broadcast(folder);
   return folder;
 }
@@ -27,20 +29,31 @@ bool has_tokenizer_files(const std::filesystem::path& folder) {
 
 // Empty if there is none.
 std::filesystem::path find_tokenizer(World& world, const RunOptions& options, const ModelSource& source) {
-  if (!options.tokenizer.empty()) return resolve_once(world, options.tokenizer, Fetch::Tokenizer);
+  if (!options.tokenizer.empty()) {
+    const std::string revision = options.tokenizer == options.model ? options.revision : "";
+    return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
+  }
   const std::string name = source.default_tokenizer();
   if (name.empty() || has_tokenizer_files(source.folder())) return source.folder();
-  std::string folder;
-  world.on_first_rank([&] {
+  return find_once(world, [&] {
     try {
       log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
-      folder = resolve_model(name, Fetch::Tokenizer).string();
+      return resolve_model(name, Fetch::Tokenizer);
     } catch (const Error& error) {
       log::warn("going on without a tokenizer, so prompts must be token ids: {}", error.what());
+      return std::filesystem::path();
     }
   });
-  world.all().broadcast(folder);
-  return folder;
+}
+
+std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& options, int tensor_ranks) {
+  const OpenOptions how{.ranks = tensor_ranks, .fallback_sizes = options.fallback_sizes};
+  const auto find = [&] {
+    std::filesystem::path folder = resolve_model(options.model, Fetch::Model, options.revision);
+    require_one_model(folder, how);
+    return folder;
+  };
+  return open_model(find_once(world, find), how);
 }
 
 // Collective. Rank 0 decides, since a launcher may not pass the variable to other hosts.
@@ -57,10 +70,9 @@ bool wants_gpu_check(World& world) {
 }  // namespace
 
 std::unique_ptr<ModelSource> open_source(World& world, const RunOptions& options, int tensor_ranks) {
-  std::unique_ptr<ModelSource> source =
-      options.preset.empty() ? open_model(resolve_once(world, options.model, Fetch::Model),
-                                          {.ranks = tensor_ranks, .fallback_sizes = options.fallback_sizes})
-                             : open_preset(options.preset, options.preset_layers);
+  std::unique_ptr<ModelSource> source = options.preset.empty()
+                                            ? open_named_model(world, options, tensor_ranks)
+                                            : open_preset(options.preset, options.preset_layers);
   source->check_rank_count(tensor_ranks);
   if (options.stages > source->info().layers) {
     fail("--pp {} is more stages than the model's {} layers", options.stages, source->info().layers);
@@ -76,11 +88,9 @@ Session::Session(World& world, RunOptions options)
   source_ = open_source(world, options_, layout_.sizes().tensor);
   if (options_.load_tokenizer) tokenizer_folder_ = find_tokenizer(world, options_, *source_);
   if (layout_.leads() && !tokenizer_folder_.empty()) {
-    tokenizer_ = load_tokenizer(tokenizer_folder_);
-    if (!tokenizer_ && !options_.tokenizer.empty()) {
-      fail("--tokenizer {}: found no tokenizer.json, vocab.json with merges.txt, or tokenizer.model",
-           options_.tokenizer);
-    }
+    tokenizer_ = options_.tokenizer.empty() ? load_tokenizer(tokenizer_folder_)
+                                            : load_given_tokenizer(options_.tokenizer, tokenizer_folder_,
+                                                                   source_->folder(), info().vocab);
   }
   world.all().barrier("the other ranks to open the checkpoint");
   backend_ = open_device(world, options_, info().stored_dtype);
@@ -94,9 +104,18 @@ const MemoryPlan& Session::memory_plan() {
   return *plan_;
 }
 
+RequestLimits Session::request_limits() {
+  const MemoryPlan& plan = memory_plan();
+  return {info().vocab, plan.max_length, plan.cache_sets_length, tokenizer_ != nullptr};
+}
+
 void Session::load() {
   if (!options_.gemm_profile.empty()) use_profile(world_, options_.gemm_profile, *backend_);
   const MemoryPlan& plan = memory_plan();
+  log::info("weights: {}, stored as {}; run as {}, quantization {}, cache {}",
+            options_.preset.empty() ? source_->folder().string() : "random", name_of(info().stored_dtype),
+            name_of(backend_->dtype()), name_of(plan.layout.quantization),
+            info().heads > 0 ? name_of(backend_->kv_type()) : "fp32");
   if (backend_->is_gpu() && wants_gpu_check(world_))
     check_gpu(world_, layout_, *backend_, {*source_, plan.layout, options_});
   const double start = now_seconds();
@@ -116,9 +135,7 @@ void Session::load() {
 void Session::run(const std::function<void(Engine&)>& lead) {
   load();
   if (layout_.leads()) {
-    const RequestLimits limits{info().vocab, plan_->max_length, plan_->cache_sets_length,
-                               tokenizer_ != nullptr};
-    Engine engine(*runner_, plan_->scheduler, info(), limits, tokenizer_.get());
+    Engine engine(*runner_, plan_->scheduler, info(), request_limits(), tokenizer_.get());
     lead(engine);
     while (!engine.idle()) engine.step();
     runner_->stop();

@@ -30,6 +30,8 @@ class Session {
 
   // Prints the plan the first time, and throws if the model cannot fit.
   const MemoryPlan& memory_plan();
+  // Collective the first time, like the plan that it follows from.
+  RequestLimits request_limits();
 
   // Loads the weights, then calls `lead` on the first rank of each replica; the other ranks run its steps.
   // When all have returned, reports the profile's hits and misses. Call it once.

@@ -24,10 +24,11 @@ Profile tune_model(World& world, const ModelSource& source, RunOptions options, 
   for (int rank = 0; rank < ranks; ++rank) {
     for (const GemmKey& key : keys_of(fit_memory(question, rank, 0).value())) keys.insert(key);
   }
+  const int64_t free = free_for_one_rank(*backend, 1);
   for (const GemmKey& key : keys) {
-    if (const int64_t bytes = backend->packed_bytes(key.weight); bytes > backend->free_bytes() / 2) {
+    if (const int64_t bytes = backend->packed_bytes(key.weight); bytes > free / 2) {
       fail("a matrix of {} x {} takes {}, which does not fit twice in the {} that are free", key.weight.rows,
-           key.weight.cols, format_bytes(bytes), format_bytes(backend->free_bytes()));
+           key.weight.cols, format_bytes(bytes), format_bytes(free));
     }
   }
   return tune_gemms(*backend, {keys.begin(), keys.end()});

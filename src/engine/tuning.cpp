@@ -1,6 +1,7 @@
 #include "engine/tuning.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -15,6 +16,8 @@ namespace {
 constexpr const char* kFormat = "lockstep-gemm-profile";
 constexpr int kVersion = 1;
 constexpr int64_t kLargestProfile = 16 << 20;
+constexpr int kConfirmations = 2;
+constexpr double kLeastGain = 1.02;
 
 std::optional<ProfileEntry> parse_entry(const Json& entry) {
   const std::optional<DType> dtype = parse_dtype(entry.at("dtype").get<std::string>());
@@ -44,23 +47,38 @@ std::vector<GemmKey> gemm_keys(const std::vector<MatrixShape>& layer_gemms, cons
   return {keys.begin(), keys.end()};
 }
 
+GemmWinner confirmed_winner(const std::function<std::vector<GemmTiming>()>& time_all) {
+  const std::vector<GemmTiming> first = time_all();
+  GemmTiming usual = first.front();
+  GemmTiming best = *std::ranges::min_element(first, {}, &GemmTiming::seconds);
+  const auto leads = [&] { return best.seconds * kLeastGain <= usual.seconds; };
+  // A busy machine only ever adds time, so the default keeps its best time and its rival its worst.
+  for (int round = 0; round < kConfirmations && leads(); ++round) {
+    const std::vector<GemmTiming> again = time_all();
+    const auto rival = std::ranges::find(again, best.choice, &GemmTiming::choice);
+    usual.seconds = std::min(usual.seconds, again.front().seconds);
+    best.seconds = rival != again.end() ? std::max(best.seconds, rival->seconds) : INFINITY;
+  }
+  return {leads() ? best : usual, usual.seconds};
+}
+
 Profile tune_gemms(Backend& backend, const std::vector<GemmKey>& keys) {
+  log::info("timing {} GEMMs", keys.size());
   Profile profile;
   const double start = now_seconds();
-  double log_gains = 0;
+  int changed = 0;
   for (const GemmKey& key : keys) {
-    const std::vector<GemmTiming> timings = backend.time_gemm(key);
-    const GemmTiming& best = *std::ranges::min_element(timings, {}, &GemmTiming::seconds);
-    const double gain = timings.front().seconds / best.seconds;
-    profile.push_back({backend.tuning_identity(), backend.dtype(), key, best.choice, best.seconds,
-                       timings.front().seconds});
-    log_gains += std::log(gain);
-    log::info("[{}/{}] {} x {} by {} x {}: best of {} is {}, {:.1f} us, {:.2f}x the default's speed",
-              profile.size(), keys.size(), key.rows, key.weight.cols, key.weight.cols, key.weight.rows,
-              timings.size(), best.choice, best.seconds * 1e6, gain);
+    const auto [best, default_seconds] = confirmed_winner([&] { return backend.time_gemm(key); });
+    profile.push_back(
+        {backend.tuning_identity(), backend.dtype(), key, best.choice, best.seconds, default_seconds});
+    if (best.seconds == default_seconds) continue;
+    ++changed;
+    log::info("[{}/{}] {} x {} by {} x {}: {} takes {:.1f} us, {:.2f}x the default's speed", profile.size(),
+              keys.size(), key.rows, key.weight.cols, key.weight.cols, key.weight.rows, best.choice,
+              best.seconds * 1e6, default_seconds / best.seconds);
   }
-  log::info("tuned {} GEMMs in {}; on average {:.2f}x the default's speed", keys.size(),
-            format_duration(now_seconds() - start), std::exp(log_gains / std::max<size_t>(keys.size(), 1)));
+  log::info("tuned {} GEMMs in {}; {} keep the default", keys.size(), format_duration(now_seconds() - start),
+            keys.size() - changed);
   return profile;
 }
 

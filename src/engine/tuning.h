@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -24,7 +25,15 @@ using Profile = std::vector<ProfileEntry>;
 std::vector<GemmKey> gemm_keys(const std::vector<MatrixShape>& layer_gemms, const MatrixShape& head,
                                int64_t max_rows, int64_t max_outputs);
 
-// Times each key's candidates, printing progress and the gain.
+struct GemmWinner {
+  GemmTiming timing;
+  double default_seconds = 0;
+};
+// `time_all` times every candidate, the default first. Another than the default wins only if it is clearly
+// faster each time that they are timed again.
+GemmWinner confirmed_winner(const std::function<std::vector<GemmTiming>()>& time_all);
+
+// Times each key's candidates, and prints those that beat the default.
 Profile tune_gemms(Backend& backend, const std::vector<GemmKey>& keys);
 
 // A gemm_config.in that FasterTransformer wrote reads as an empty profile, with a notice.

@@ -2,7 +2,7 @@
 
 #include "engine/run_options.h"
 #include "job/progress.h"
-#include "job/result_file.h"
+#include "job/summary.h"
 #include "parallel/world.h"
 
 namespace lockstep {
@@ -10,8 +10,8 @@ namespace lockstep {
 struct JobOptions {
   std::string input;                  // A file, or "-" for standard input.
   std::optional<std::string> prompt;  // In place of an input: one request.
-  std::string output;                 // Empty for standard output.
-  std::string summary;                // A file for JobSummary::json(), or empty.
+  std::string output;                 // A file, or "-" for standard output; empty if the user named neither.
+  std::string summary;                // A file, or empty.
   IfExists if_exists = IfExists::Refuse;
   FieldDefaults defaults;
   ProgressStyle progress = ProgressStyle::Auto;

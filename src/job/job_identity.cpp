@@ -7,8 +7,8 @@
 namespace lockstep {
 namespace {
 
-uint64_t hash_on(uint64_t hash, std::string_view bytes) {
-  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash);
+std::string recorded(const JobIdentity& identity, const std::string& item) {
+  return identity.contains(item) ? identity.at(item) : "";
 }
 
 std::string identify_tokenizer(const Session& session) {
@@ -19,45 +19,58 @@ std::string identify_tokenizer(const Session& session) {
   for (const char* name : {"tokenizer.json", "vocab.json", "merges.txt", "tokenizer.model",
                            "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"}) {
     const std::filesystem::path path = session.tokenizer_folder() / name;
-    if (std::filesystem::exists(path)) hash = hash_on(hash, read_file(path, kLargestFile));
+    if (!std::filesystem::exists(path)) continue;
+    const std::string bytes = read_file(path, kLargestFile);
+    hash = XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash);
   }
   return fmt::format("{} tokens with hash {:016x}", session.tokenizer()->size(), hash);
 }
 
-std::string identify_cache_type(const RunOptions& run) {
-  if (run.kv_type) return name_of(*run.kv_type);
-  return std::string(run.dtype ? name_of(*run.dtype) : "auto");
+std::string identify_input(const JobOptions& job, int64_t requests, uint64_t hash) {
+  return fmt::format("{} {} with hash {:016x}", requests, is_plain_text(job.input) ? "prompts" : "requests",
+                     hash);
 }
 
 }  // namespace
 
-InputDigest digest_input(LineReader& lines) {
-  int64_t requests = 0;
-  uint64_t hash = 0;
-  for (; const std::optional<Line> line = lines.next(); ++requests) hash = hash_on(hash, line->text);
-  return {requests, fmt::format("{:016x}", hash)};
-}
-
-JobIdentity identify_job(Session& session, const JobOptions& job, bool plain_text,
-                         const std::optional<InputDigest>& input) {
+JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input) {
   const Backend& backend = session.backend();
-  const RunOptions& run = session.options();
   JobIdentity identity = {
-      {"the input", input ? fmt::format("{} {} with hash {}", input->requests,
-                                        plain_text ? "prompts" : "requests", input->hash)
-                          : "a stream"},
-      {"the model", session.source().fingerprint()},
+      {"the input", input ? identify_input(job, input->requests, input->numbered_hash) : "a stream"},
+      {"the model", session.source().fingerprint(Coverage::Whole)},
       {"the tokenizer", identify_tokenizer(session)},
       {"--device", backend.is_gpu() ? "cuda" : "cpu"},
       {"--dtype", std::string(name_of(backend.dtype()))},
-      {"--kv-dtype", identify_cache_type(run)},
+      {"--kv-dtype", name_of(backend.kv_type())},
       {"--quantize", std::string(name_of(session.memory_plan().layout.quantization))},
-      {"--deterministic", run.deterministic || !backend.is_gpu() ? "true" : "false"},
+      {"--deterministic", session.options().deterministic || !backend.is_gpu() ? "true" : "false"},
       {"the number of tensor ranks", std::to_string(session.layout().sizes().tensor)},
       {"--seed", "0"},
   };
   for (const auto& [field, value] : job.defaults.as_json()) identity[flag_name(field)] = value;
   return identity;
+}
+
+JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, const Session& session,
+                            const JobOptions& job, const InputDigest& input) {
+  identity["the input"] = identify_input(job, input.requests, input.text_hash);
+  identity["the model"] = session.source().fingerprint(Coverage::Samples);
+  // The same files may give more tokens now that all of them are read, so only their hash is compared.
+  const auto hash_of = [](const std::string& tokenizer) {
+    return tokenizer.substr(tokenizer.rfind(' ') + 1);
+  };
+  if (hash_of(identity["the tokenizer"]) == hash_of(recorded(before, "the tokenizer")))
+    identity["the tokenizer"] = recorded(before, "the tokenizer");
+  // For the dtype that keep_types() has set, the default cache is the one that "auto" stood for.
+  if (recorded(before, "--kv-dtype") == "auto" && !session.options().kv_type) identity["--kv-dtype"] = "auto";
+  return identity;
+}
+
+void keep_types(const JobIdentity& before, RunOptions& run) {
+  if (!run.dtype) run.dtype = parse_dtype(recorded(before, "--dtype"));
+  for (const auto& [name, type] : kKvTypeNames) {
+    if (!run.kv_type && recorded(before, "--kv-dtype") == name) run.kv_type = type;
+  }
 }
 
 }  // namespace lockstep

@@ -5,16 +5,16 @@
 
 namespace lockstep {
 
-struct InputDigest {
-  int64_t requests = 0;
-  std::string hash;  // Of the requests' lines, however they end and whatever blank lines lie between.
-};
-
-InputDigest digest_input(LineReader& lines);
-
 // Leaves out what changes no result, such as the batch size, threads, stages and replicas. A stream has no
 // digest.
-JobIdentity identify_job(Session& session, const JobOptions& job, bool plain_text,
-                         const std::optional<InputDigest>& input);
+JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input);
+
+// The identity that version 1 of the resume state holds for the same job, of which `before` is the stored
+// one.
+JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, const Session& session,
+                            const JobOptions& job, const InputDigest& input);
+
+// Where no flag sets a type, a job goes on in the one that it began with, whatever the default is now.
+void keep_types(const JobIdentity& before, RunOptions& run);
 
 }  // namespace lockstep

@@ -1,57 +1,69 @@
 #include "job/line_reader.h"
 
-#include <poll.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <utility>
-
-#include "core/error.h"
 
 namespace lockstep {
 
-LineReader::LineReader(File file, int64_t longest_line)
-    : file_(std::move(file)), name_(file_->path().string()), longest_line_(longest_line) {}
+ByteSource bytes_of_file(const File& file, int64_t offset) {
+  return [&file, offset]() mutable {
+    std::string block(256 << 10, '\0');
+    block.resize(file.read_up_to(offset, block.data(), std::ssize(block)));
+    offset += std::ssize(block);
+    return block;
+  };
+}
 
-LineReader::LineReader(std::string text)
-    : name_("the prompt"), longest_line_(kLongestRequestLine), buffer_(std::move(text)) {}
+ByteSource bytes_of_text(std::string text) {
+  return [text = std::move(text)]() mutable { return std::exchange(text, {}); };
+}
+
+LineReader::LineReader(ByteSource source, std::string name, int64_t longest_line, LineEnds ends)
+    : source_(std::move(source)), name_(std::move(name)), longest_line_(longest_line), ends_(ends) {}
+
+LineReader::LineReader(const File& file) : LineReader(bytes_of_file(file), file.path().string(), INT64_MAX) {}
+
+bool LineReader::read_more() {
+  const std::string more = source_ ? source_() : "";
+  if (more.empty()) source_ = nullptr;
+  buffer_ += more;
+  return !more.empty();
+}
 
 bool LineReader::refill() {
-  constexpr size_t kChunk = 64 << 10;
-  constexpr int kCancelCheckMilliseconds = 100;
   consumed_ += std::ssize(buffer_);
   position_ = 0;
-  buffer_.resize(kChunk);
-  while (file_ && !cancelled_) {
-    pollfd waiting{file_->descriptor(), POLLIN, 0};
-    if (::poll(&waiting, 1, kCancelCheckMilliseconds) == 0) continue;
-    const ssize_t count = ::read(file_->descriptor(), buffer_.data(), kChunk);
-    if (count < 0 && errno != EINTR && errno != EAGAIN) fail_errno("read", name_);
-    if (count == 0) file_.reset();
-    if (count > 0) {
-      buffer_.resize(count);
-      return true;
-    }
-  }
   buffer_.clear();
-  return false;
+  return read_more();
+}
+
+// Old Mac programs end lines with CR alone. Where there are LFs, a CR is a character of someone's text.
+void LineReader::find_line_ends() {
+  for (size_t searched = 0; buffer_.find('\n', searched) == std::string::npos;) {
+    searched = buffer_.size();
+    if (std::ssize(buffer_) <= longest_line_ && read_more()) continue;
+    if (buffer_.find('\r') != std::string::npos) ends_ = LineEnds::EveryReturn;
+    return;
+  }
 }
 
 std::optional<Line> LineReader::next_raw() {
+  if (number_ == 0) find_line_ends();
+  const char other_end = ends_ == LineEnds::EveryReturn ? '\r' : '\n';
   Line line{.number = ++number_, .terminated = false};
   while (!line.terminated && (position_ < buffer_.size() || refill())) {
     if (std::exchange(after_return_, false) && buffer_[position_] == '\n') ++position_;
     const auto begin = buffer_.begin() + position_;
-    const auto end = std::find_if(begin, buffer_.end(), [](char c) { return c == '\n' || c == '\r'; });
-    line.too_long = line.too_long || std::ssize(line.text) + (end - begin) > longest_line_;
-    if (!line.too_long) line.text.append(begin, end);
+    const auto end = std::find_if(begin, buffer_.end(), [&](char c) { return c == '\n' || c == other_end; });
+    const int64_t room = longest_line_ - std::ssize(line.text);
+    line.too_long = line.too_long || end - begin > room;
+    line.text.append(begin, begin + std::min(end - begin, room));
     line.terminated = end != buffer_.end();
     after_return_ = line.terminated && *end == '\r';
     position_ = end - buffer_.begin() + (line.terminated ? 1 : 0);
   }
-  if (line.too_long) line.text.clear();
-  if (cancelled_ || (!line.terminated && !line.too_long && line.text.empty())) return std::nullopt;
+  if (!line.terminated && line.text.empty()) return std::nullopt;
+  line.text.erase(line.text.find_last_not_of('\r') + 1);
   return line;
 }
 
@@ -61,7 +73,7 @@ std::optional<Line> LineReader::next() {
     if (line->number == 1 || line->text.starts_with('\xef')) {
       line->text.erase(0, line->text.size() - without_bom(line->text, name_).size());
     }
-    if (line->too_long || line->text.find_first_not_of(" \t") != std::string::npos) return line;
+    if (line->too_long || line->text.find_first_not_of(" \t\r") != std::string::npos) return line;
   }
   return std::nullopt;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <atomic>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -8,41 +8,52 @@
 
 namespace lockstep {
 
-inline constexpr int64_t kLongestRequestLine = 16 << 20;
-
 struct Line {
   int64_t number = 0;  // From 1, counting blank lines too.
-  std::string text;    // Empty if too long.
+  std::string text;    // Only its start, if it is too long.
   bool too_long = false;
   bool terminated = true;
 };
 
-// Reads lines as they arrive, in bounded memory. A line ends in LF, CRLF or CR. Blank lines and byte order
-// marks are dropped.
+enum class LineEnds {
+  Usual,        // LF or CRLF; but CR in a text whose first line would otherwise never end.
+  EveryReturn,  // LF, CRLF and CR alike.
+};
+
+// Gives the next bytes of a text, or none at its end.
+using ByteSource = std::function<std::string()>;
+
+// From `offset` on, in blocks of one size. The file must be regular, and outlive the source.
+ByteSource bytes_of_file(const File& file, int64_t offset = 0);
+ByteSource bytes_of_text(std::string text);
+
+// Reads lines as they arrive, in bounded memory. Blank lines and byte order marks are dropped.
 class LineReader {
  public:
-  LineReader(File file, int64_t longest_line);
-  explicit LineReader(std::string text);
+  // `name` is for messages.
+  LineReader(ByteSource source, std::string name, int64_t longest_line, LineEnds ends = LineEnds::Usual);
+  // For a file of results, whose lines have no limit.
+  explicit LineReader(const File& file);
 
-  // Nothing at the end, or soon after cancel().
   std::optional<Line> next();
   // The bytes up to the end of the last line given.
   int64_t offset() const { return consumed_ + position_; }
-  void cancel() { cancelled_ = true; }  // From any thread.
 
  private:
+  bool read_more();
   bool refill();
+  void find_line_ends();
   std::optional<Line> next_raw();
 
-  std::optional<File> file_;
+  ByteSource source_;  // Null after the end.
   std::string name_;
   int64_t longest_line_;
+  LineEnds ends_;
   std::string buffer_;
   size_t position_ = 0;
   int64_t consumed_ = 0;  // Before the buffer.
   int64_t number_ = 0;
   bool after_return_ = false;
-  std::atomic<bool> cancelled_ = false;
 };
 
 }  // namespace lockstep

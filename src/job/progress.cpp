@@ -48,27 +48,4 @@ void Progress::show(int64_t done_now, int64_t generated_tokens) {
   bar_drawn_ = true;
 }
 
-std::string JobSummary::text() const {
-  return fmt::format(
-      "{}: {} requests{}, {} errors; {} prompt tokens ({} prefix hits) and {} generated in {}, {:.1f} "
-      "tokens/s; "
-      "peak memory {}{}",
-      errors == 0 ? "done" : "done, but some requests have an error record (exit status 3)",
-      resumed + written.results, resumed > 0 ? fmt::format(" ({} resumed)", resumed) : "", errors,
-      written.prompt_tokens, engine.reused_tokens, written.completion_tokens, format_duration(seconds),
-      written.completion_tokens / seconds, format_bytes(peak_memory_bytes),
-      device_memory_bytes > 0 ? fmt::format(", and {} on the GPU", format_bytes(device_memory_bytes)) : "");
-}
-
-std::string JobSummary::json() const {
-  return fmt::format(
-      R"({{"requests": {}, "resumed": {}, "errors": {}, "prompt_tokens": {}, "completion_tokens": {}, "seconds": {:.6f}, )"
-      R"("output_tokens_per_s": {:.3f}, "prefix_hit_tokens": {}, "computed_tokens": {}, "steps": {}, "preemptions": {}, )"
-      R"("peak_memory_bytes": {}, "device_memory_bytes": {}}})"
-      "\n",
-      resumed + written.results, resumed, errors, written.prompt_tokens, written.completion_tokens, seconds,
-      written.completion_tokens / seconds, engine.reused_tokens, engine.computed_tokens, engine.steps,
-      engine.preemptions, peak_memory_bytes, device_memory_bytes);
-}
-
 }  // namespace lockstep

@@ -1,10 +1,7 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
-#include <string>
-
-#include "engine/engine.h"
-#include "job/result_writer.h"
 
 namespace lockstep {
 
@@ -28,19 +25,6 @@ class Progress {
   double start_;
   double last_shown_;
   bool bar_drawn_ = false;
-};
-
-struct JobSummary {
-  int64_t resumed = 0;  // Results kept from an earlier run.
-  int64_t errors = 0;   // Among all results, those kept too.
-  Written written;
-  EngineStats engine;  // Over all replicas.
-  double seconds = 0;
-  int64_t peak_memory_bytes = 0;    // Rank 0's resident memory.
-  int64_t device_memory_bytes = 0;  // What rank 0 planned on its GPU.
-
-  std::string text() const;
-  std::string json() const;
 };
 
 }  // namespace lockstep

@@ -10,9 +10,29 @@ namespace {
 
 constexpr double kHeartbeatSeconds = 0.2;
 
-// To a replica: a Word; with Request, its position, line number and text.
+// To a replica: a Word; with Request, its InputLine.
 // From one: a Word and its EngineStats, then any number of ResultLines.
 enum class Word : char { Alive, Request, Goodbye };
+
+// Calls `done` once every prompt of the line has its result.
+void submit_line(Engine& engine, ParsedLine parsed, std::function<void(Label, std::vector<Result>)> done) {
+  struct Gathering {
+    Label label;
+    std::vector<Result> results;
+    size_t awaited;
+    std::function<void(Label, std::vector<Result>)> done;
+  };
+  const size_t count = parsed.requests.size();
+  if (count == 0) return done(std::move(parsed.label), {});
+  const auto line = std::make_shared<Gathering>(
+      Gathering{std::move(parsed.label), std::vector<Result>(count), count, std::move(done)});
+  for (size_t i = 0; i < count; ++i) {
+    engine.submit(std::move(parsed.requests[i]), [line, i](Result&& result) {
+      line->results[i] = std::move(result);
+      if (--line->awaited == 0) line->done(std::move(line->label), std::move(line->results));
+    });
+  }
+}
 
 }  // namespace
 
@@ -60,22 +80,22 @@ bool Dealer::has_room() const {
 }
 
 void Dealer::deal(RequestReader::Item item) {
-  auto& [label, request, error] = item.parsed;
-  if (!error.empty()) {
-    writer_.add(std::move(label), {.error = std::move(error)});
-    return;
-  }
+  const InputLine& input = item.input;
+  const std::vector<Request>& requests = item.parsed.requests;
+  if (requests.empty()) return writer_.add(std::move(item.parsed.label), {});
   Replica& replica = *std::ranges::min_element(replicas_, {}, &Replica::load);
-  const int64_t sequences = std::max(request.decoding.n, request.decoding.beam_width);
+  const int64_t sequences =
+      std::ssize(requests) * std::max(requests[0].decoding.n, requests[0].decoding.beam_width);
   replica.load += sequences;
-  places_[label.position] = {&replica, sequences};
+  places_[input.position] = {&replica, sequences};
   if (replica.link) {
-    replica.link->send(wire::pack(Word::Request, label.position, item.line.number, item.line.text));
+    replica.link->send(wire::pack(Word::Request, input.position, input.line.number, input.line.text,
+                                  input.custom_id, input.enveloped));
     return;
   }
-  engine_.submit(std::move(request), [this, own_label = std::move(label)](Result&& result) mutable {
-    answered(own_label.position);
-    writer_.add(std::move(own_label), std::move(result));
+  submit_line(engine_, std::move(item.parsed), [this](Label label, std::vector<Result> results) {
+    answered(label.position);
+    writer_.add(std::move(label), std::move(results));
   });
 }
 
@@ -129,7 +149,8 @@ EngineStats Dealer::stats() const {
   return total;
 }
 
-void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser) {
+void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser,
+                  const ResultFormat& format) {
   // Rank 0 gives up first, so that one message is printed.
   const double limit = session.options().watchdog_seconds;
   ReplicaLink link(session.layout().replicas(), 0, limit > 0 ? limit + 3 : 0);
@@ -144,12 +165,11 @@ void serve_dealer(World& world, Session& session, Engine& engine, const RequestP
         return;
       }
       if (word != Word::Request) continue;
-      int64_t position = 0;
-      Line line;
-      wire::unpack(rest, position, line.number, line.text);
-      ParsedLine parsed = parser.parse(line, position);
-      engine.submit(std::move(parsed.request), [&, label = std::move(parsed.label)](Result&& result) {
-        const ResultLine out = format_result(label, result, session.tokenizer());
+      InputLine input;
+      wire::unpack(rest, input.position, input.line.number, input.line.text, input.custom_id,
+                   input.enveloped);
+      submit_line(engine, parser.parse(input), [&](const Label& label, const std::vector<Result>& answers) {
+        const ResultLine out = format_result(label, answers, format);
         results += wire::pack(out.position, out.text, out.failed, out.prompt_tokens, out.completion_tokens);
       });
     }

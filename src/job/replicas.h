@@ -62,6 +62,7 @@ class Dealer {
 };
 
 // On the first rank of every other replica: answers what is dealt until it is dismissed.
-void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser);
+void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser,
+                  const ResultFormat& format);
 
 }  // namespace lockstep

@@ -113,6 +113,8 @@ constexpr Field kFields[] = {
     {"logprobs", Value, "Report log-probabilities, with this many alternatives", set<&D::logprobs, whole>},
     {"prompt_logprobs", Value, "The same for the prompt's tokens", set<&D::prompt_logprobs, whole>},
     {"echo", Switch, "Put the prompt before the text", [](const Json& v, Fields& f) { f.echo = truth(v); }},
+    {"add_special_tokens", Value, "false leaves out what the tokenizer puts around a text, such as BOS",
+     [](const Json& v, Fields& f) { f.add_special_tokens = truth(v); }},
 };
 
 }  // namespace

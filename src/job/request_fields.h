@@ -12,6 +12,7 @@ struct Fields {
   Decoding decoding;
   std::vector<std::string> bad_words;  // Those given as text.
   bool echo = false;
+  bool add_special_tokens = true;
   bool has_seed = false;
 };
 

@@ -8,11 +8,11 @@ constexpr size_t kMostReadyBytes = 4 << 20;
 
 }  // namespace
 
-RequestReader::RequestReader(LineReader& lines, const RequestParser& parser, int64_t first_position)
-    : lines_(lines), thread_([this, &parser, first_position] { read(parser, first_position); }) {}
+RequestReader::RequestReader(JobInput& input, const RequestParser& parser, std::vector<bool> answered)
+    : input_(input), answered_(std::move(answered)), thread_([this, &parser] { read(parser); }) {}
 
 RequestReader::~RequestReader() {
-  lines_.cancel();
+  input_.cancel();
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
@@ -21,17 +21,18 @@ RequestReader::~RequestReader() {
   thread_.join();
 }
 
-void RequestReader::read(const RequestParser& parser, int64_t position) {
+void RequestReader::read(const RequestParser& parser) {
   std::exception_ptr failure;
   try {
-    while (std::optional<Line> line = lines_.next()) {
-      ParsedLine parsed = parser.parse(*line, position++);
+    while (std::optional<InputLine> request = input_.next()) {
+      if (request->position < std::ssize(answered_) && answered_[request->position]) continue;
+      ParsedLine parsed = parser.parse(*request);
       std::unique_lock lock(mutex_);
       changed_.wait(
           lock, [&] { return closing_ || (ready_.size() < kMostReady && ready_bytes_ < kMostReadyBytes); });
       if (closing_) return;
-      ready_bytes_ += line->text.size();
-      ready_.push_back({std::move(*line), std::move(parsed)});
+      ready_bytes_ += request->line.text.size();
+      ready_.push_back({std::move(*request), std::move(parsed)});
       changed_.notify_all();
     }
   } catch (const std::exception&) {

@@ -13,12 +13,12 @@ namespace lockstep {
 class RequestReader {
  public:
   struct Item {
-    Line line;
+    InputLine input;
     ParsedLine parsed;
   };
 
-  // The next line of `lines` is request number `first_position`.
-  RequestReader(LineReader& lines, const RequestParser& parser, int64_t first_position);
+  // Passes over the positions that are true in `answered`, which may be shorter than the input.
+  RequestReader(JobInput& input, const RequestParser& parser, std::vector<bool> answered);
   ~RequestReader();
 
   // Waits up to `seconds` for the next request. Throws if the input could not be read.
@@ -26,9 +26,10 @@ class RequestReader {
   bool exhausted() const { return exhausted_; }
 
  private:
-  void read(const RequestParser& parser, int64_t position);
+  void read(const RequestParser& parser);
 
-  LineReader& lines_;
+  JobInput& input_;
+  const std::vector<bool> answered_;
   std::deque<Item> taken_;  // The engine's thread takes all that are ready at once, so it seldom locks.
   bool exhausted_ = false;
 

@@ -14,120 +14,131 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kStateFormat = "lockstep-resume";
-constexpr int kStateVersion = 1;
+namespace fs = std::filesystem;
+
 constexpr int kOpenFlags = O_WRONLY | O_CREAT | O_APPEND;
-constexpr int64_t kLargestState = 16 << 20;
-constexpr int64_t kLongestResultLine = int64_t{1} << 34;
 // Ranks outlive a killed mpirun by about a second, and a restart should not fail for that.
 constexpr double kLockPatienceSeconds = 5;
-constexpr const char* kWayOut = "Use --overwrite to start again, or another --output";
+
+bool answers(const Json& result, const InputLine& request) {
+  if (!result.is_object() || !result.contains("custom_id")) return false;
+  const Json& id = result["custom_id"];
+  const bool same_id = id == Json::parse(request.custom_id);
+  if (result.contains("line")) return same_id && result["line"] == request.line.number;
+  // Version 1 has no line numbers, and gave the position to every line that it could not parse.
+  return same_id || id == std::to_string(request.position);
+}
 
 }  // namespace
 
-ResultFile::ResultFile(const std::filesystem::path& path, IfExists if_exists)
-    : remove_if_unused_(!path.empty() && !std::filesystem::exists(std::filesystem::symlink_status(path))),
+ResultFile::ResultFile(const fs::path& path, IfExists if_exists)
+    : remove_if_unused_(!path.empty() && !fs::exists(fs::symlink_status(path))),
       file_(path.empty() ? File::standard_output() : File(path, kOpenFlags)),
-      resumable_(!path.empty() && file_.is_regular() && !path.string().starts_with("/dev/std")),
-      if_exists_(if_exists) {
+      resumable_(!path.empty() && file_.is_regular() && !names_a_descriptor(path)) {
   if (!resumable_) {
     if (if_exists == IfExists::Resume) fail_usage("--resume needs --output to name an ordinary file");
     return;
   }
   // The job that held the lock may have failed to start, and removed the file.
   for (lock(); !file_.is_at(path); lock()) file_ = File(path, kOpenFlags);
-  if (if_exists == IfExists::Refuse && file_.size() > 0) {
-    fail("{} exists. Use --resume to finish it, or --overwrite to replace it", path.string());
+  const fs::path results = file_.size() > 0 ? path : beside(kPendingSuffix);
+  if (if_exists == IfExists::Overwrite || !fs::exists(results)) return;
+  if (if_exists == IfExists::Refuse) {
+    fail("{} exists. Use --resume to finish its job, or --overwrite to replace it", results.string());
+  }
+  if (!fs::exists(beside(kStateSuffix))) {
+    refuse_to_resume(
+        fmt::format("{}, which says what job wrote it, is missing", beside(kStateSuffix).string()));
+  }
+  try {
+    earlier_ = read_resume_state(beside(kStateSuffix));
+  } catch (const Error& error) {
+    refuse_to_resume(error.what());
   }
 }
 
 ResultFile::~ResultFile() {
   std::error_code ignored;
-  if (remove_if_unused_ && std::filesystem::is_empty(file_.path(), ignored)) {
-    std::filesystem::remove(file_.path(), ignored);
-  }
+  if (remove_if_unused_ && fs::is_empty(file_.path(), ignored)) fs::remove(file_.path(), ignored);
 }
 
 void ResultFile::lock() const {
   const double deadline = now_seconds() + kLockPatienceSeconds;
   while (::flock(file_.descriptor(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == ENOLCK || errno == ENOSYS) {
-      log::warn("the file system of {} has no locks; see that no other job writes it", file_.path().string());
-      return;
-    }
+    // Some network file systems have no locks. sync() then finds out if another job writes the file.
+    if (errno == ENOLCK || errno == ENOSYS) return;
     if (errno != EWOULDBLOCK && errno != EINTR) fail_errno("lock", file_.path().string());
     if (now_seconds() > deadline) fail("{} is locked: another job is writing it", file_.path().string());
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
 }
 
-void ResultFile::check_identity(const JobIdentity& identity) const {
-  const std::string output = file_.path().string();
-  const std::string state_name = state_path().string();
-  if (!std::filesystem::exists(state_path())) {
-    fail("cannot resume {}: {}, which says what job wrote it, is missing. {}", output, state_name, kWayOut);
-  }
-  const Json state = read_json_file(state_path(), kLargestState);
-  if (!state.is_object() || state.value("format", Json()) != kStateFormat ||
-      !state.value("job", Json()).is_object()) {
-    fail("{} is no resume state: expected \"format\": \"{}\" and a job. {}", state_name, kStateFormat,
-         kWayOut);
-  }
-  if (state.value("version", Json()) != kStateVersion) {
-    fail("{} has version {}; this Lockstep reads version {}", state_name,
-         describe(state.value("version", Json())), kStateVersion);
-  }
-  const Json& before = state["job"];
-  const Json now = identity;
-  Json either = now;
-  either.update(before);
-  for (const auto& item : either.items()) {
-    const auto shown = [&](const Json& job) {
-      const Json value = job.value(item.key(), Json("not set"));
-      return value.is_string() ? value.get<std::string>() : describe(value);
-    };
-    if (shown(before) != shown(now)) {
-      fail("cannot resume {}: {} has changed. It was {}, and is now {}. {}", output, excerpt(item.key()),
-           excerpt(shown(before)), excerpt(shown(now)), kWayOut);
-    }
-  }
+fs::path ResultFile::folder() const {
+  return resumable_ ? fs::absolute(file_.path()).parent_path() : fs::path();
 }
 
-ResultFile::Kept ResultFile::review(const JobIdentity& identity, LineReader& requests,
-                                    const RequestParser& parser) {
-  Kept kept;
-  if (if_exists_ != IfExists::Resume || file_.size() == 0) return kept;
-  check_identity(identity);
-  LineReader results(File::open_for_reading(file_.path()), kLongestResultLine);
+void ResultFile::refuse_to_resume(std::string_view reason) const {
+  fail("cannot resume {}: {}. Use --overwrite to start again, or another --output", file_.path().string(),
+       reason);
+}
+
+KeptResults ResultFile::review(const JobIdentity& identity, JobInput& input) {
+  KeptResults kept;
+  if (!earlier_) return kept;
+  if (const std::string change = first_change(earlier_->job, identity); !change.empty())
+    refuse_to_resume(change);
+  const File written = File::open_for_reading(file_.path());
+  LineReader results(written);
   // A kill tears the last line; a power cut may leave zeros where the unsynced lines were.
   for (auto line = results.next(); line && line->terminated && line->text.find('\0') == std::string::npos;
        line = results.next()) {
-    const std::string place = fmt::format("cannot resume {}: line {}", file_.path().string(), line->number);
-    const Json result = parse_json(line->text, place);
-    const std::optional<Line> request = requests.next();
-    if (!request) fail("{} is past the input's {} requests. {}", place, kept.results, kWayOut);
-    const std::string wanted = parser.custom_id(*request, kept.results);
-    const std::string found = result.is_object() ? result.value("custom_id", Json()).dump() : "none";
-    if (found != wanted) {
-      fail("{} should answer custom_id {}, but answers {}. {}", place, excerpt(wanted), excerpt(found),
-           kWayOut);
+    const Json result =
+        parse_json(line->text, fmt::format("cannot resume {}: line {}", file_.path().string(), line->number));
+    const std::optional<InputLine> request = input.next();
+    if (!request)
+      refuse_to_resume(fmt::format("line {} is past the input's {} requests", line->number, kept.results));
+    if (!answers(result, *request)) {
+      refuse_to_resume(fmt::format("line {} should answer custom_id {} of the input's line {}, but is {}",
+                                   line->number, excerpt(request->custom_id), request->line.number,
+                                   excerpt(line->text)));
     }
-    ++kept.results;
-    if (!result.value("error", Json()).is_null()) ++kept.errors;
-    kept_bytes_ = results.offset();
+    kept.add(request->position, !result.value("error", Json()).is_null());
+    bytes_ = results.offset();
   }
   return kept;
 }
 
-void ResultFile::begin(const JobIdentity& identity) {
+PendingResults ResultFile::begin(const ResumeState& state, KeptResults& kept) {
   remove_if_unused_ = false;
-  if (!resumable_) return;
+  if (!resumable_) return {{}, 0};
   // In this order, no crash leaves one job's results beside another's state.
-  file_.truncate(kept_bytes_);
+  file_.truncate(bytes_);
   file_.sync();
-  if (kept_bytes_ > 0) return;
-  const Json state = {{"format", kStateFormat}, {"version", kStateVersion}, {"job", identity}};
-  replace_file(state_path(), state.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  synced_bytes_ = bytes_;
+  if (!earlier_ || earlier_->version != state.version) {
+    if (fs::remove(beside(kPendingSuffix))) sync_folder(folder());
+    write_resume_state(beside(kStateSuffix), state);
+  }
+  PendingResults pending(beside(kPendingSuffix), kept.results);
+  pending.recover(kept);
+  return pending;
+}
+
+void ResultFile::append(std::string_view lines) {
+  file_.write(lines);
+  bytes_ += std::ssize(lines);
+}
+
+void ResultFile::sync() {
+  if (synced_bytes_ != bytes_) file_.sync();
+  synced_bytes_ = bytes_;
+  if (!resumable_) return;
+  const std::string name = file_.path().string();
+  if (!file_.is_at(name)) fail("{} was removed, moved or replaced while the job wrote it", name);
+  if (file_.size() != bytes_) {
+    fail("{} was changed by another program while the job wrote it: expected {} bytes, found {}", name,
+         bytes_, file_.size());
+  }
 }
 
 }  // namespace lockstep

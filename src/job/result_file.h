@@ -1,16 +1,15 @@
 #pragma once
 
-#include <map>
-
-#include "job/request_line.h"
+#include "job/pending_results.h"
+#include "job/resume_state.h"
 
 namespace lockstep {
 
 enum class IfExists { Refuse, Overwrite, Resume };
 
-// All that a job's results depend on, by the name that a user would know each by. It is kept beside the
-// results, in "<output>.resume".
-using JobIdentity = std::map<std::string, std::string>;
+// What the files that a job keeps beside its output add to the output's name.
+inline constexpr const char* kStateSuffix = ".resume";
+inline constexpr const char* kPendingSuffix = ".pending";
 
 // Where results go: a locked file, or a stream that cannot be resumed.
 class ResultFile {
@@ -20,29 +19,33 @@ class ResultFile {
   ResultFile(const ResultFile&) = delete;
   ~ResultFile();
 
-  struct Kept {
-    int64_t results = 0;
-    int64_t errors = 0;
-  };
-  // With IfExists::Resume, checks the results that are there against the identity and against `requests`,
-  // which it advances past them.
-  Kept review(const JobIdentity& identity, LineReader& requests, const RequestParser& parser);
-  // Drops all that review() did not keep. Call it only once the job is sure to start.
-  void begin(const JobIdentity& identity);
-
-  const File& file() const { return file_; }
   bool resumable() const { return resumable_; }
+  // The output's, if it is resumable; otherwise empty.
+  std::filesystem::path folder() const;
+  // The state of the job that is resumed, if it left any results.
+  const std::optional<ResumeState>& earlier() const { return earlier_; }
+
+  // Checks that job against `identity`, and its written results against `input`, which it advances past them.
+  KeptResults review(const JobIdentity& identity, JobInput& input);
+  // Drops all that review() did not keep, and adds to `kept` the results that waited. Call it only once the
+  // job is sure to start.
+  PendingResults begin(const ResumeState& state, KeptResults& kept);
+
+  void append(std::string_view lines);
+  // Throws unless the file still has its name, and all that was appended.
+  void sync();
 
  private:
   void lock() const;
-  void check_identity(const JobIdentity& identity) const;
-  std::filesystem::path state_path() const { return file_.path().string() + ".resume"; }
+  std::filesystem::path beside(const char* suffix) const { return file_.path().string() + suffix; }
+  [[noreturn]] void refuse_to_resume(std::string_view reason) const;
 
   bool remove_if_unused_;
   File file_;
   bool resumable_;
-  IfExists if_exists_;
-  int64_t kept_bytes_ = 0;
+  std::optional<ResumeState> earlier_;
+  int64_t bytes_ = 0;
+  int64_t synced_bytes_ = 0;
 };
 
 }  // namespace lockstep

@@ -5,14 +5,27 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "job/choice_text.h"
+
 namespace lockstep {
 namespace {
 
-// A null entry stands for a prompt's first token, which has no score.
-using Scores = std::vector<const ScoredToken*>;
+struct Position {
+  int32_t token = 0;
+  const ScoredToken* score = nullptr;  // Null for a prompt's first token.
+};
+using Positions = std::vector<Position>;
 
-void add_scores(const std::vector<ScoredToken>& scored, Scores& scores) {
-  for (const ScoredToken& token : scored) scores.push_back(&token);
+// `tokens` may be empty where only the scores are wanted.
+Positions prompt_positions(const Tokens& tokens, const Result& result) {
+  Positions positions = {{}};
+  for (const ScoredToken& score : result.prompt_scores) positions.push_back({.score = &score});
+  for (size_t i = 0; i < tokens.size(); ++i) positions[i].token = tokens[i];
+  return positions;
+}
+
+std::span<const Candidate> best(const ScoredToken& score, size_t count) {
+  return std::span(score.alternatives).first(std::min(count, score.alternatives.size()));
 }
 
 // JSON has no infinity.
@@ -20,27 +33,22 @@ float finite(float logprob) { return std::max(logprob, -FLT_MAX); }
 
 class Formatter {
  public:
-  Formatter(const Label& label, const Result& result, const Tokenizer* tokenizer)
-      : label_(label), result_(result), tokenizer_(tokenizer) {}
+  Formatter(const Label& label, const std::vector<Result>& results, const ResultFormat& format)
+      : label_(label), results_(results), stamp_(format.stamp), tokenizer_(format.tokenizer) {}
 
   ResultLine line() {
-    ResultLine line{.position = label_.position, .failed = !result_.error.empty()};
-    put(R"({{"custom_id": {}, )", label_.custom_id);
-    if (label_.enveloped) put(R"("id": "batch_req_{}", "response": )", label_.position);
+    const auto failed = std::ranges::find_if(results_, [](const Result& r) { return !r.error.empty(); });
+    ResultLine line{.position = label_.position, .failed = !label_.error.empty() || failed != results_.end()};
+    put(R"({{"custom_id": {}, "line": {}, )", label_.custom_id, label_.line);
     if (line.failed) {
-      put(R"({}"message": {}}})",
-          label_.enveloped ? R"(null, "error": {"code": "invalid_request", )" : R"("error": {)",
-          quote_json(fmt::format("line {}: {}", label_.line, result_.error)));
+      put_error(label_.error.empty() ? failed->error : label_.error);
     } else {
-      line.prompt_tokens = label_.prompt_tokens;
-      for (const Completion& completion : result_.completions)
-        line.completion_tokens += std::ssize(completion.tokens);
-      if (label_.enveloped) {
-        put(R"({{"status_code": 200, "request_id": "req_{0}", "body": {{"id": "cmpl-{0}", "object": "text_completion", )",
-            label_.position);
+      for (const PromptLabel& prompt : label_.prompts) line.prompt_tokens += prompt.length;
+      for (const Result& result : results_) {
+        for (const Completion& completion : result.completions)
+          line.completion_tokens += std::ssize(completion.tokens);
       }
-      put_body(line);
-      if (label_.enveloped) out_ += R"(}}, "error": null)";
+      put_success(line);
     }
     line.text = std::move(out_ += "}\n");
     return line;
@@ -62,74 +70,132 @@ class Formatter {
     out_ += brackets[1];
   }
 
-  template <class PutScore>
-  void put_per_token(const std::string& name, const Scores& scores, PutScore put_score) {
-    put(R"("{}": )", name);
-    put_each("[]", scores, [&](const ScoredToken* score) { score ? put_score(*score) : put("null"); });
+  template <class PutScored>
+  void put_per_score(const char* key, const Positions& positions, PutScored put_scored) {
+    out_ += key;
+    put_each("[]", positions, [&](const Position& at) { at.score ? put_scored(at) : put("null"); });
   }
 
-  // Keys of one map must differ, so a token that has no text of its own is named by its bytes, as OpenAI
-  // does, or else by its id.
-  std::string token_key(int32_t token, std::vector<std::string>& used) const {
+  void open_response(int status) {
+    put(R"("id": "batch_req_{0}", "response": {{"status_code": {1}, "request_id": "req_{0}", "body": )",
+        label_.position, status);
+  }
+
+  void put_error(const std::string& reason) {
+    const std::string message = quote_json(fmt::format("line {}: {}", label_.line, reason));
+    if (!label_.enveloped) return put(R"("error": {{"message": {}}})", message);
+    const bool refused = !label_.error.empty();
+    open_response(refused ? 400 : 500);
+    put(R"(null}}, "error": {{"code": "{}", "message": {}}})", refused ? "invalid_request" : "server_error",
+        message);
+  }
+
+  void put_success(const ResultLine& counts) {
+    if (!label_.enveloped) return put_body(counts);
+    open_response(200);
+    put(R"({{"id": "cmpl-{}", "object": "text_completion", "created": {}, "model": {}, )", label_.position,
+        stamp_.created, quote_json(label_.model.empty() ? stamp_.model : label_.model));
+    put_body(counts);
+    out_ += R"(}}, "error": null)";
+  }
+
+  // A token that has no text of its own is named by its bytes, as OpenAI does, or else by its id.
+  std::string token_name(int32_t token) const {
     const std::string_view bytes = tokenizer_ ? tokenizer_->bytes_of(token) : "";
-    std::string key;
-    Utf8Stream().append(bytes, key);
-    if (key != bytes) {
-      key = "bytes:";
-      for (const char byte : bytes) key += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
-    }
-    if (key.empty() || std::ranges::find(used, key) != used.end()) key = fmt::format("token_id:{}", token);
-    return used.emplace_back(key);
+    if (bytes.empty()) return fmt::format("token_id:{}", token);
+    std::string name;
+    Utf8Stream().append(bytes, name);
+    if (name == bytes) return name;
+    name = "bytes:";
+    for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+    return name;
   }
 
-  void put_scores(const std::string& name, const std::string& prefix, const Scores& scores,
-                  size_t alternatives) {
-    put_per_token(name, scores, [&](const ScoredToken& score) { put("{}", finite(score.logprob)); });
-    if (alternatives == 0) return;
-    const auto best = [&](const ScoredToken& score) {
-      return std::span(score.alternatives).first(std::min(alternatives, score.alternatives.size()));
-    };
-    out_ += ", ";
-    put_per_token(prefix + "top_logprobs", scores, [&](const ScoredToken& score) {
-      std::vector<std::string> used;
-      put_each("{}", best(score), [&](const Candidate& c) {
-        put("{}: {}", quote_json(token_key(c.token, used)), finite(c.logprob));
-      });
-    });
-    out_ += ", ";
-    put_per_token(prefix + "top_token_ids", scores, [&](const ScoredToken& score) {
-      put_each("[]", best(score), [&](const Candidate& c) { put("{}", c.token); });
+  // Keys of one map must differ. Where two tokens have one name, `chosen` keeps it, or else the likelier.
+  void put_top_logprobs(std::span<const Candidate> candidates, std::optional<int32_t> chosen) {
+    std::vector<std::string> used;
+    if (chosen) used.push_back(token_name(*chosen));
+    put_each("{}", candidates, [&](const Candidate& candidate) {
+      std::string key = token_name(candidate.token);
+      if (candidate.token != chosen && std::ranges::find(used, key) != used.end())
+        key = fmt::format("token_id:{}", candidate.token);
+      put("{}: {}", quote_json(key), finite(candidate.logprob));
+      used.push_back(std::move(key));
     });
   }
 
-  Scores prompt_scores() const {
-    Scores scores = {nullptr};
-    add_scores(result_.prompt_scores, scores);
-    return scores;
+  void put_logprobs(const char* key, const Positions& positions) {
+    put_per_score(key, positions, [&](const Position& at) { put("{}", finite(at.score->logprob)); });
   }
 
-  void put_choice(const Completion& completion) {
-    put(R"({{"index": {}, "text": {}, "token_ids": )", &completion - result_.completions.data(),
-        tokenizer_ ? quote_json(label_.echoed_text + completion.text) : "null");
+  void put_top_ids(const char* key, const Positions& positions, size_t count) {
+    put_per_score(key, positions, [&](const Position& at) {
+      put_each("[]", best(*at.score, count), [&](const Candidate& candidate) { put("{}", candidate.token); });
+    });
+  }
+
+  void put_choice_logprobs(const PromptLabel* echoed, const Result& result, const Completion& completion,
+                           std::string_view text) {
+    const size_t count = *label_.logprobs;
+    Positions positions = echoed != nullptr ? prompt_positions(echoed->tokens, result) : Positions();
+    for (size_t i = 0; i < completion.tokens.size(); ++i)
+      positions.push_back({completion.tokens[i], &completion.scores[i]});
+
+    out_ += R"({"tokens": )";
+    put_each("[]", positions, [&](const Position& at) { out_ += quote_json(token_name(at.token)); });
+    out_ += R"(, "text_offset": )";
+    put_each("[]",
+             tokenizer_ ? text_offsets(*tokenizer_, echoed, completion, text)
+                        : std::vector<int64_t>(positions.size()),
+             [&](int64_t offset) { put("{}", offset); });
+    put_logprobs(R"(, "token_logprobs": )", positions);
+    put_per_score(R"(, "top_logprobs": )", positions, [&](const Position& at) {
+      const std::span likeliest = best(*at.score, count);
+      std::vector<Candidate> candidates(likeliest.begin(), likeliest.end());
+      if (std::ranges::find(likeliest, at.token, &Candidate::token) == likeliest.end())
+        candidates.push_back({.token = at.token, .logprob = at.score->logprob});
+      put_top_logprobs(candidates, at.token);
+    });
+    if (count > 0) put_top_ids(R"(, "top_token_ids": )", positions, count);
+    out_ += '}';
+  }
+
+  void put_prompt_logprobs(const Result& result) {
+    if (!label_.prompt_logprobs) return;
+    const size_t count = *label_.prompt_logprobs;
+    const Positions positions = prompt_positions({}, result);
+    put_logprobs(R"(, "prompt_logprobs": )", positions);
+    if (count == 0) return;
+    put_per_score(R"(, "prompt_top_logprobs": )", positions,
+                  [&](const Position& at) { put_top_logprobs(best(*at.score, count), std::nullopt); });
+    put_top_ids(R"(, "prompt_top_token_ids": )", positions, count);
+  }
+
+  void put_choice(size_t index, const PromptLabel& prompt, const Result& result,
+                  const Completion& completion) {
+    const PromptLabel* echoed = label_.echo ? &prompt : nullptr;
+    const std::string text = tokenizer_ ? choice_text(*tokenizer_, echoed, completion) : "";
+    // OpenAI's type has no null text.
+    put(R"({{"index": {}, "text": {}, "token_ids": )", index,
+        tokenizer_ || label_.enveloped ? quote_json(text) : "null");
     put_each("[]", completion.tokens, [&](int32_t token) { put("{}", token); });
-    put(R"(, "finish_reason": "{}")", completion.finish_reason == FinishReason::Stop ? "stop" : "length");
-    if (label_.logprobs) {
-      Scores scores = label_.echo ? prompt_scores() : Scores();
-      add_scores(completion.scores, scores);
-      out_ += R"(, "logprobs": {)";
-      put_scores("token_logprobs", "", scores, *label_.logprobs);
-      out_ += '}';
-    }
+    put(R"(, "finish_reason": "{}", "logprobs": )",
+        completion.finish_reason == FinishReason::Stop ? "stop" : "length");
+    label_.logprobs ? put_choice_logprobs(echoed, result, completion, text) : put("null");
+    if (results_.size() > 1 && &completion == result.completions.data()) put_prompt_logprobs(result);
     out_ += '}';
   }
 
   void put_body(const ResultLine& counts) {
-    out_ += R"("choices": )";
-    put_each("[]", result_.completions, [&](const Completion& completion) { put_choice(completion); });
-    if (label_.prompt_logprobs) {
-      out_ += ", ";
-      put_scores("prompt_logprobs", "prompt_", prompt_scores(), *label_.prompt_logprobs);
+    out_ += R"("choices": [)";
+    for (size_t prompt = 0, index = 0; prompt < results_.size(); ++prompt) {
+      for (const Completion& completion : results_[prompt].completions) {
+        if (index > 0) out_ += ", ";
+        put_choice(index++, label_.prompts[prompt], results_[prompt], completion);
+      }
     }
+    out_ += ']';
+    if (results_.size() == 1) put_prompt_logprobs(results_[0]);
     put(R"(, "usage": {{"prompt_tokens": {}, "completion_tokens": {})", counts.prompt_tokens,
         counts.completion_tokens);
     if (label_.enveloped) put(R"(, "total_tokens": {})", counts.prompt_tokens + counts.completion_tokens);
@@ -138,15 +204,16 @@ class Formatter {
   }
 
   const Label& label_;
-  const Result& result_;
+  const std::vector<Result>& results_;
+  const JobStamp& stamp_;
   const Tokenizer* tokenizer_;
   std::string out_;
 };
 
 }  // namespace
 
-ResultLine format_result(const Label& label, const Result& result, const Tokenizer* tokenizer) {
-  return Formatter(label, result, tokenizer).line();
+ResultLine format_result(const Label& label, const std::vector<Result>& results, const ResultFormat& format) {
+  return Formatter(label, results, format).line();
 }
 
 }  // namespace lockstep

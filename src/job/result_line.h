@@ -13,7 +13,18 @@ struct ResultLine {
   int64_t completion_tokens = 0;
 };
 
-// The same request and result always give the same bytes. `tokenizer` may be null.
-ResultLine format_result(const Label& label, const Result& result, const Tokenizer* tokenizer);
+// What every enveloped result says of its job. It is fixed at the job's first start.
+struct JobStamp {
+  int64_t created = 0;  // In Unix time.
+  std::string model;
+};
+
+struct ResultFormat {
+  JobStamp stamp;
+  const Tokenizer* tokenizer = nullptr;
+};
+
+// `results` has one for each of the label's prompts. The same arguments always give the same bytes.
+ResultLine format_result(const Label& label, const std::vector<Result>& results, const ResultFormat& format);
 
 }  // namespace lockstep

@@ -1,66 +1,77 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
-#include <deque>
+#include <map>
 #include <mutex>
 #include <thread>
 
-#include "job/result_line.h"
+#include "job/result_file.h"
 
 namespace lockstep {
 
-// Counts of the lines that this run has written.
-struct Written {
+// Counts of the results that this run has finished, whether they are in the output yet or wait for their
+// turn.
+struct Finished {
   int64_t results = 0;
   int64_t errors = 0;
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
 };
 
-// Formats results on a thread of its own, writes each as soon as all before it are written, and syncs the
-// file about once a second.
+// Formats results on a thread of its own, and writes each as soon as all before it are written. About once a
+// second it moves those that must still wait to `pending`, and syncs both files.
 class ResultWriter {
  public:
-  ResultWriter(const File& file, const Tokenizer* tokenizer, int64_t first_position);
-  ~ResultWriter();  // Writes what it can.
+  ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, int64_t first_position);
+  ~ResultWriter();  // Saves what it can.
 
-  void add(Label label, Result result);
+  void add(Label label, std::vector<Result> results);
   void add(ResultLine line);
   // Passes on what add() was given. Throws if a write has failed.
   void submit();
-  // Returns once all is written and synced.
+  // Call it when every request has its result. Returns once all are in the output, and synced.
   void finish();
-  // From any thread, for a process about to end: syncs, and lets nothing more be written, so no line is torn.
-  void freeze();
+  // From any thread, for a process about to end. Saves what was submitted and then writes no more, so no line
+  // is torn. Returns how many results are saved, those of earlier runs too. Throws if a write has failed.
+  int64_t stop();
 
-  Written written() const;
+  Finished finished() const;
   // Results that were submitted and that the thread has not yet taken, because the disk or a reader is slow.
   int64_t backlog() const;
 
  private:
   struct Inbox {
-    std::vector<std::pair<Label, Result>> results;
+    std::vector<std::pair<Label, std::vector<Result>>> results;
     std::vector<ResultLine> lines;
   };
-  void work();
-  void write(Inbox inbox);
   void close();
+  void work();
+  void accept(ResultLine line);
+  void write_ready();
+  void set_aside();
+  void save();
 
-  const File& file_;
-  const Tokenizer* tokenizer_;
+  ResultFile& output_;
+  const ResultFormat format_;
   Inbox added_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Inbox> submitted_;
   int64_t backlog_ = 0;
-  Written written_;
+  Finished finished_;
   bool closing_ = false;
+  bool ended_ = false;
   std::exception_ptr failure_;
+  std::atomic<bool> stopping_ = false;
+  std::atomic<int64_t> saved_;
 
-  std::timed_mutex writing_;  // Held over what follows, and over the file.
+  // The thread's own.
   int64_t next_position_;
-  std::deque<ResultLine> early_;  // From next_position_ on; those with no text have not come yet.
+  std::map<int64_t, ResultLine> unwritten_;  // By position.
+  int64_t unwritten_bytes_ = 0;
+  PendingResults pending_;
   std::thread thread_;
 };
 

@@ -41,6 +41,9 @@ Architecture read_architecture(const JsonObject& config) {
   if (config.has("quantization_config")) {
     config.refuse("quantization_config", "an unquantized checkpoint, which --quantize can then shrink");
   }
+  for (const char* key : {"per_layer_config", "pruned_heads"}) {
+    if (!config.object(key).keys().empty()) config.refuse(key, "{}, since all layers must be alike");
+  }
   const std::string model_type = config.text("model_type", "");
   std::string known;
   for (const Family& family : kFamilies) {

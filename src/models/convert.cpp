@@ -12,7 +12,8 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/log.h"
-#include "models/stored_model.h"
+#include "models/given_tokenizer.h"
+#include "models/siblings.h"
 
 namespace lockstep {
 namespace {
@@ -51,6 +52,12 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
     }
   }
   return shards;
+}
+
+std::string source_of(const Checkpoint& checkpoint, const ConvertOptions& options) {
+  if (!checkpoint.holds_segments) return fingerprint_of(checkpoint, Coverage::Whole);
+  const bool may_round_twice = options.dtype || checkpoint.quantization != Quantization::None;
+  return may_round_twice ? "" : checkpoint.source;
 }
 
 void check(const std::error_code& error, std::string_view action, const fs::path& path) {
@@ -135,18 +142,14 @@ void check_target(const fs::path& target, const fs::path& source, bool overwrite
   }
 }
 
-// Returns how many there were.
-int copy_tokenizer(const fs::path& from, const fs::path& to) {
-  int copied = 0;
+void copy_tokenizer(const fs::path& from, const fs::path& to) {
   for (const char* name : kTokenizerFiles) {
     if (!fs::exists(from / name)) continue;
     require_file(from / name);
     const File file = File::create(to / name);
     file.write(read_file(from / name, kMaxTokenizerFileBytes));
     file.sync();
-    ++copied;
   }
-  return copied;
 }
 
 class ProgressLog {
@@ -179,31 +182,41 @@ void convert_checkpoint(const ConvertOptions& options) {
   if (options.ranks < 1 || options.ranks > kMaxShardRanks) {
     fail_usage("cannot convert for {} ranks; expected 1 to {}", options.ranks, kMaxShardRanks);
   }
+  // Weights in the folder itself are what is meant, whatever was converted from them before.
+  if (!holds_weights(options.source)) require_one_model(options.source, {});
   const StoredModel model = open_stored_model(options.source, {.ranks = options.ranks});
   check_rank_count(model.architecture, options.ranks);
-  const ShardSet shards = plan_shards(model, options);
+  const ModelInfo& info = model.architecture.info;
+  if (options.tokenizer)
+    load_given_tokenizer(options.tokenizer_name, *options.tokenizer, model.checkpoint.folder, info.vocab);
   const fs::path target = options.output_dir / fmt::format("{}-gpu", options.ranks);
   check_target(target, model.checkpoint.folder, options.overwrite);
+  ShardSet shards = plan_shards(model, options);
+  const fs::path tokenizer = options.tokenizer.value_or(model.checkpoint.folder);
 
   // The target may be a link to another disk, and files can only be renamed within one.
   const Staging staging(fs::weakly_canonical(target));
-  const fs::path tokenizer = options.tokenizer.value_or(model.checkpoint.folder);
-  if (copy_tokenizer(tokenizer, staging.folder()) == 0 && options.tokenizer) {
-    fail("{} holds no tokenizer files", tokenizer.string());
-  }
+  copy_tokenizer(tokenizer, staging.folder());
   const int64_t bytes = shard_bytes(shards);
   const std::uintmax_t available = fs::space(staging.folder()).available;
   if (available < static_cast<std::uintmax_t>(bytes)) {
     fail("the shards need {}, but the disk that holds {} has {} free", format_bytes(bytes), target.string(),
          format_bytes(available));
   }
+  shards.source = source_of(model.checkpoint, options);
+  require_like_siblings(
+      {model, options.dtype.value_or(info.stored_dtype), shards.quantization, tokenizer, shards.source},
+      options.output_dir, target);
 
   log::info("converting {} ({}, {} parameters) into {} of shards", model.checkpoint.folder.string(),
-            model.architecture.info.family, model.architecture.info.parameters, format_bytes(bytes));
+            info.family, info.parameters, format_bytes(bytes));
   ProgressLog progress(bytes);
   staging.commit(target,
                  write_shards(shards, staging.folder(), [&](int64_t written) { progress.add(written); }));
   log::info("wrote {} in {}", target.string(), format_duration(progress.elapsed()));
+  if (holds_weights(options.output_dir))
+    log::info("{} has weights of its own too, so run these with --model {}", options.output_dir.string(),
+              target.string());
 }
 
 }  // namespace lockstep

@@ -16,6 +16,7 @@ struct ConvertOptions {
   Quantization quantization = Quantization::None;  // Int8 or Int4. None keeps a source's.
   bool overwrite = false;
   std::optional<std::filesystem::path> tokenizer;  // A folder. Unset: the source's.
+  std::string tokenizer_name;                      // As the user gave it.
 };
 
 // Logs its progress. Until it returns, the target holds what it held before, or no checkpoint.

@@ -1,6 +1,7 @@
 // Each family's config keys and tensor names. Defaults are those of transformers.
 
 #include <algorithm>
+#include <limits>
 
 #include "core/error.h"
 #include "models/decoder.h"
@@ -33,6 +34,30 @@ void set_context(DecoderConfig& decoder, const JsonObject& config) {
   const double stated = static_cast<double>(config.size("max_position_embeddings", 2048));
   decoder.max_positions = static_cast<int64_t>(
       std::min(stated * decoder.rotary.context_factor, static_cast<double>(kMaxDimension)));
+}
+
+// transformers applies these keys to the attention of every family, in its masks and its cache.
+void require_full_causal_attention(const JsonObject& config, int64_t context) {
+  if (!config.flag("is_causal", true)) config.refuse("is_causal", "true");
+  const std::vector<std::string> layer_types = config.texts("layer_types");
+  const auto is_full = [](const std::string& type) {
+    return type == "full_attention" || type == "attention";
+  };
+  if (!layer_types.empty() && std::ranges::all_of(layer_types, is_full)) return;
+  const auto require_whole_context = [&](const char* key) {
+    if (config.integer(key, context, 1, std::numeric_limits<int64_t>::max()) >= context) return;
+    config.refuse(key,
+                  fmt::format("null or at least the context of {} tokens, since attention over a part of "
+                              "it is not implemented",
+                              context));
+  };
+  if (config.flag("use_sliding_window", true)) require_whole_context("sliding_window");
+  require_whole_context("attention_chunk_size");
+}
+
+Architecture checked_architecture(const JsonObject& config, const DecoderConfig& decoder) {
+  require_full_causal_attention(config, decoder.max_positions);
+  return decoder_architecture(decoder);
 }
 
 struct Gpt2Defaults {
@@ -90,7 +115,9 @@ DecoderConfig read_gptj_keys(const JsonObject& config) {
 
 }  // namespace
 
-Architecture read_gptj(const JsonObject& config) { return decoder_architecture(read_gptj_keys(config)); }
+Architecture read_gptj(const JsonObject& config) {
+  return checked_architecture(config, read_gptj_keys(config));
+}
 
 Architecture read_codegen(const JsonObject& config) {
   DecoderConfig decoder = read_gptj_keys(config);
@@ -108,7 +135,7 @@ Architecture read_codegen(const JsonObject& config) {
     decoder.layers[i].v = qvk.part({"v", run, width, run, 3 * run});
     decoder.layers[i].k = qvk.part({"k", 2 * run, width, run, 3 * run});
   }
-  return decoder_architecture(decoder);
+  return checked_architecture(config, decoder);
 }
 
 Architecture read_gpt2(const JsonObject& config) {
@@ -135,7 +162,7 @@ Architecture read_gpt2(const JsonObject& config) {
                          .up = conv1d("mlp.c_fc", decoder.mlp_width, width),
                          .down = conv1d("mlp.c_proj", width, decoder.mlp_width)};
   }
-  return decoder_architecture(decoder);
+  return checked_architecture(config, decoder);
 }
 
 Architecture read_gpt_neox(const JsonObject& config) {
@@ -156,8 +183,11 @@ Architecture read_gpt_neox(const JsonObject& config) {
   set_heads(decoder, config, "num_attention_heads", 64);
 
   const int64_t head_dim = decoder.head_dim;
-  const double fraction =
-      rotary_parameters(config).positive("partial_rotary_factor", config.positive("rotary_pct", 0.25));
+  if (config.size("head_dim", head_dim) != head_dim) {
+    config.refuse("head_dim", fmt::format("{}, the width over the heads", head_dim));
+  }
+  const double fraction = rotary_parameters(config).positive(
+      "partial_rotary_factor", config.positive("rotary_pct", config.positive("partial_rotary_factor", 0.25)));
   const auto lanes = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(fraction, 2.0));
   if (lanes % 2 != 0 || lanes > head_dim) {
     fail(
@@ -182,7 +212,7 @@ Architecture read_gpt_neox(const JsonObject& config) {
                          .up = Affine::of(at + "mlp.dense_h_to_4h", {decoder.mlp_width, width}, true),
                          .down = Affine::of(at + "mlp.dense_4h_to_h", {width, decoder.mlp_width}, true)};
   }
-  return decoder_architecture(decoder);
+  return checked_architecture(config, decoder);
 }
 
 Architecture read_llama(const JsonObject& config) {
@@ -233,7 +263,7 @@ Architecture read_llama(const JsonObject& config) {
         .up = Affine::of(at + "mlp.up_proj", {decoder.mlp_width, width}, mlp_bias),
         .down = Affine::of(at + "mlp.down_proj", {width, decoder.mlp_width}, mlp_bias)};
   }
-  return decoder_architecture(decoder);
+  return checked_architecture(config, decoder);
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "checkpoint/quantized.h"
+#include "core/error.h"
 #include "core/philox.h"
 
 namespace lockstep {
@@ -54,6 +55,16 @@ bool copy_groups(const std::vector<Placement>& placements, const GroupedRows& ou
   });
 }
 
+void quantize_joined(const Matrix& values, const std::vector<Placement>& placements, const GroupedRows& out) {
+  try {
+    quantize_matrix(values, out, placements.front().tensor->origin());
+  } catch (const Error&) {
+    // Each part by itself, so that the error names the right one.
+    for (const Placement& part : placements) quantize_matrix(part.within(values), out, part.tensor->origin());
+    throw;
+  }
+}
+
 class MatrixLoader {
  public:
   MatrixLoader(Backend& backend, const TensorMap& sources) : backend_(backend), sources_(sources) {}
@@ -80,9 +91,7 @@ class MatrixLoader {
       return {rows.begin, rows.size(), read_dense(backend_.dtype()).data};
 
     const GroupedRows out = grouped_.reserve(weight.shape.quantization, rows.size(), weight.shape.cols);
-    if (!copy_groups(placements, out)) {
-      quantize_matrix(read_dense(DType::F32), out, placements.front().tensor->origin());
-    }
+    if (!copy_groups(placements, out)) quantize_joined(read_dense(DType::F32), placements, out);
     return {rows.begin, rows.size(), out.values, out.scales};
   }
 

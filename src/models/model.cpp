@@ -1,7 +1,6 @@
 #include "models/model.h"
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/folder.h"
 #include "core/error.h"
 #include "models/loader.h"
 #include "models/stored_model.h"
@@ -80,8 +79,8 @@ class CheckpointSource final : public ArchitectureSource {
 
   std::filesystem::path folder() const override { return model_.checkpoint.folder; }
   std::string default_tokenizer() const override { return model_.checkpoint.default_tokenizer; }
-  std::string fingerprint() const override {
-    return Checksum::of(model_.checkpoint.config.dump() + fingerprint_files(model_.checkpoint.files));
+  std::string fingerprint(Coverage coverage) const override {
+    return fingerprint_of(model_.checkpoint, coverage);
   }
   std::string config_fingerprint() const override { return Checksum::of(model_.checkpoint.config.dump()); }
 
@@ -108,7 +107,7 @@ class PresetSource final : public ArchitectureSource {
 
   std::filesystem::path folder() const override { return {}; }
   std::string default_tokenizer() const override { return {}; }
-  std::string fingerprint() const override { return fingerprint_; }
+  std::string fingerprint(Coverage /*coverage*/) const override { return fingerprint_; }
   std::string config_fingerprint() const override { return fingerprint_; }
 
  private:

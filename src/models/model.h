@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "checkpoint/folder.h"
 
 // All that the engine knows of models and checkpoints.
 namespace lockstep {
@@ -87,8 +88,8 @@ class ModelSource {
   virtual std::filesystem::path folder() const = 0;
   // A hub name, for a layout that is known to ship no tokenizer; otherwise empty.
   virtual std::string default_tokenizer() const = 0;
-  // Changes when the config or the weights do, but not when the folder moves. For --resume.
-  virtual std::string fingerprint() const = 0;
+  // Changes when the config or the weights do, but not when the folder moves. It reads the files.
+  virtual std::string fingerprint(Coverage coverage) const = 0;
   // The same for the config alone, which fixes every shape.
   virtual std::string config_fingerprint() const = 0;
 
@@ -115,6 +116,10 @@ struct OpenOptions {
   int ranks = 1;  // Where a folder holds several N-gpu folders, this one is preferred.
   std::optional<FallbackSizes> fallback_sizes;
 };
+
+// Throws if the folder holds several models, or one in several forms that would give different results. It
+// may have to read their weights, so one rank should call it for all.
+void require_one_model(const std::filesystem::path& folder, const OpenOptions& options);
 
 std::unique_ptr<ModelSource> open_model(const std::filesystem::path& folder, const OpenOptions& options);
 

@@ -8,13 +8,16 @@ namespace lockstep {
 namespace {
 
 // Waves too long for the original context are stretched, short ones kept, and those between blended.
-void scale_as_llama3(const JsonObject& parameters, int64_t stated_context, std::vector<double>& frequencies) {
+void scale_as_llama3(const JsonObject& config, const JsonObject& parameters,
+                     std::vector<double>& frequencies) {
   const double factor = parameters.positive("factor");
   const double low = parameters.positive("low_freq_factor");
   const double high = parameters.positive("high_freq_factor");
   if (high <= low) parameters.refuse("high_freq_factor", "more than low_freq_factor");
-  const auto context =
-      static_cast<double>(parameters.size("original_max_position_embeddings", stated_context));
+  // Unlike the other settings, this one counts for more at the config's top level than among the parameters.
+  const std::string key = "original_max_position_embeddings";
+  const double context =
+      config.positive(key, parameters.positive(key, config.positive("max_position_embeddings", 2048)));
   for (double& frequency : frequencies) {
     const double turns = context * frequency / (2 * std::numbers::pi);
     const double kept = std::clamp((turns - low) / (high - low), 0.0, 1.0);
@@ -25,7 +28,7 @@ void scale_as_llama3(const JsonObject& parameters, int64_t stated_context, std::
 }  // namespace
 
 JsonObject rotary_parameters(const JsonObject& config) {
-  return config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  return config.object(config.object("rope_scaling").keys().empty() ? "rope_parameters" : "rope_scaling");
 }
 
 Rotary Rotary::plain(RotaryPairs pairs, int64_t lanes, double base) {
@@ -38,6 +41,9 @@ Rotary Rotary::plain(RotaryPairs pairs, int64_t lanes, double base) {
 
 Rotary Rotary::scaled(const JsonObject& config, int64_t lanes, double base) {
   const JsonObject parameters = rotary_parameters(config);
+  for (const char* layer_type : {"full_attention", "sliding_attention"}) {
+    if (parameters.has(layer_type)) parameters.refuse(layer_type, "one set of parameters for all layers");
+  }
   Rotary rotary = plain(RotaryPairs::Halves, lanes, parameters.positive("rope_theta", base));
   const std::string key = parameters.has("rope_type") ? "rope_type" : "type";
   const std::string type = parameters.text(key, "default");
@@ -46,7 +52,7 @@ Rotary Rotary::scaled(const JsonObject& config, int64_t lanes, double base) {
     if (rotary.context_factor < 1) parameters.refuse("factor", "1 or more");
     for (double& frequency : rotary.frequencies) frequency /= rotary.context_factor;
   } else if (type == "llama3") {
-    scale_as_llama3(parameters, config.size("max_position_embeddings", 2048), rotary.frequencies);
+    scale_as_llama3(config, parameters, rotary.frequencies);
   } else if (type != "default") {
     parameters.refuse(key, "default, linear or llama3");
   }

@@ -20,7 +20,7 @@ struct Rotary {
   std::vector<float> table(int64_t positions) const;  // As AttentionArgs::rotary_table.
 };
 
-// Whichever of rope_scaling and rope_parameters the config has.
+// rope_scaling, unless that is absent or empty; then rope_parameters.
 JsonObject rotary_parameters(const JsonObject& config);
 
 }  // namespace lockstep

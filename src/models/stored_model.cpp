@@ -11,6 +11,8 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kValuesComparedAtOnce = 1 << 18;
+
 std::optional<JsonObject> as_gptj_config(const std::optional<FallbackSizes>& sizes) {
   if (!sizes) return std::nullopt;
   return JsonObject::parse(
@@ -36,8 +38,19 @@ bool has_own_head(const TensorMap& tensors, const Architecture& architecture) {
   const ModelInfo& info = architecture.info;
   head->second->expect_shape({info.vocab, info.width});
   embedding->second->expect_shape({info.vocab, info.width});
-  const Block sample{{info.vocab / 2, std::min(info.vocab, info.vocab / 2 + 16)}, {0, info.width}};
-  return head->second->read_floats(sample) != embedding->second->read_floats(sample);
+  const int64_t step = ceil_div(kValuesComparedAtOnce, info.width);
+  for (int64_t row = 0; row < info.vocab; row += step) {
+    const Block block{{row, std::min(info.vocab, row + step)}, {0, info.width}};
+    if (head->second->read_floats(block) != embedding->second->read_floats(block)) return true;
+  }
+  return false;
+}
+
+// safetensors stores tied tensors once, under either of their names.
+void take_head_for_missing_embedding(TensorMap& tensors, const Architecture& architecture) {
+  if (architecture.tied_head.empty() || !tensors.contains(architecture.tied_head)) return;
+  if (find_tensor(tensors, architecture.tied_embedding) != tensors.end()) return;
+  tensors[architecture.tied_embedding] = tensors.extract(architecture.tied_head).mapped();
 }
 
 TensorPtr take_apart(TensorPtr tensor, const Source& source) {
@@ -106,6 +119,7 @@ StoredModel open_stored_model(const std::filesystem::path& folder, const OpenOpt
   StoredModel model{open_checkpoint(folder, options.ranks, as_gptj_config(options.fallback_sizes))};
   JsonObject& config = model.checkpoint.config;
   model.architecture = read_architecture(config);
+  take_head_for_missing_embedding(model.checkpoint.tensors, model.architecture);
   if (has_own_head(model.checkpoint.tensors, model.architecture)) {
     log::warn("{} ties the head to the embedding, but the stored head differs; using the stored head",
               config.origin());

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <exception>
 #include <list>
+#include <utility>
 
 #include "core/log.h"
 #include "parallel/messenger.h"
@@ -22,9 +23,11 @@ struct Mailbox {
   alignas(64) std::byte buffers[2][kExchangeBytes];
 };
 
+// A message travels as its odd bytes, then as pieces of kLargestMessage. Each piece's tag is the number that
+// follow it, so the first tells the receiver the whole size.
 struct Outgoing {
   std::string message;
-  MPI_Request request = MPI_REQUEST_NULL;
+  std::vector<MPI_Request> pieces;
 };
 
 }  // namespace
@@ -43,7 +46,8 @@ struct Communicator::Mpi {
   void forget_sent() {
     while (!outgoing.empty()) {
       int done = 0;
-      check_mpi(MPI_Test(&outgoing.front().request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+      std::vector<MPI_Request>& pieces = outgoing.front().pieces;
+      check_mpi(MPI_Testall(pieces.size(), pieces.data(), &done, MPI_STATUSES_IGNORE), "MPI_Testall");
       if (!done) return;
       outgoing.pop_front();
     }
@@ -116,7 +120,9 @@ Communicator::~Communicator() {
   }
   const Watchdog::Wait waiting(messenger_.watchdog(), "the other ranks to finish");
   bool clean = true;
-  for (Outgoing& sent : mpi_->outgoing) clean &= MPI_Wait(&sent.request, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+  for (Outgoing& sent : mpi_->outgoing) {
+    clean &= MPI_Waitall(sent.pieces.size(), sent.pieces.data(), MPI_STATUSES_IGNORE) == MPI_SUCCESS;
+  }
   if (mpi_->window != MPI_WIN_NULL) clean &= MPI_Win_free(&mpi_->window) == MPI_SUCCESS;
   clean &= MPI_Comm_free(&mpi_->comm) == MPI_SUCCESS;
   if (!clean) log::warn("MPI could not free a group of ranks");
@@ -223,26 +229,37 @@ void Communicator::barrier(const char* phase) {
 void Communicator::send(int to, std::string message) {
   mpi_->forget_sent();
   Outgoing& out = mpi_->outgoing.emplace_back(Outgoing{std::move(message)});
-  check_mpi(MPI_Isend(out.message.data(), out.message.size(), MPI_BYTE, to, 0, mpi_->comm, &out.request),
-            "MPI_Isend");
+  const char* piece = out.message.data();
+  int64_t bytes = std::ssize(out.message) % kLargestMessage;
+  for (int to_follow = std::ssize(out.message) / kLargestMessage; to_follow >= 0; --to_follow) {
+    MPI_Request& request = out.pieces.emplace_back(MPI_REQUEST_NULL);
+    check_mpi(MPI_Isend(piece, bytes, MPI_BYTE, to, to_follow, mpi_->comm, &request), "MPI_Isend");
+    piece += std::exchange(bytes, kLargestMessage);
+  }
 }
 
 void Communicator::send_now(int to, std::string message) {
   send(to, std::move(message));
-  messenger_.wait(mpi_->outgoing.back().request, "a message to be taken by rank", world_ranks_[to]);
+  for (MPI_Request& request : mpi_->outgoing.back().pieces) {
+    messenger_.wait(request, "a message to be taken by rank", world_ranks_[to]);
+  }
 }
 
 std::optional<std::string> Communicator::try_receive(int from) {
   int arrived = 0;
-  MPI_Status status;
-  check_mpi(MPI_Iprobe(from, 0, mpi_->comm, &arrived, &status), "MPI_Iprobe");
+  MPI_Status first;
+  check_mpi(MPI_Iprobe(from, MPI_ANY_TAG, mpi_->comm, &arrived, &first), "MPI_Iprobe");
   if (!arrived) return std::nullopt;
   int bytes = 0;
-  check_mpi(MPI_Get_count(&status, MPI_BYTE, &bytes), "MPI_Get_count");
-  mpi_->transit.resize(bytes);
-  MPI_Request request = MPI_REQUEST_NULL;
-  check_mpi(MPI_Irecv(mpi_->transit.data(), bytes, MPI_BYTE, from, 0, mpi_->comm, &request), "MPI_Irecv");
-  messenger_.wait(request, "the rest of a message from rank", world_ranks_[from]);
+  check_mpi(MPI_Get_count(&first, MPI_BYTE, &bytes), "MPI_Get_count");
+  mpi_->transit.resize(bytes + first.MPI_TAG * kLargestMessage);
+  char* piece = mpi_->transit.data();
+  for (int to_follow = first.MPI_TAG; to_follow >= 0; --to_follow) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    check_mpi(MPI_Irecv(piece, bytes, MPI_BYTE, from, to_follow, mpi_->comm, &request), "MPI_Irecv");
+    messenger_.wait(request, "the rest of a message from rank", world_ranks_[from]);
+    piece += std::exchange(bytes, kLargestMessage);
+  }
   return std::move(mpi_->transit);
 }
 

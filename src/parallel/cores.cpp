@@ -5,10 +5,10 @@
 
 #include <algorithm>
 #include <bitset>
-#include <cmath>
 #include <fstream>
 
 #include "core/error.h"
+#include "core/resource_limits.h"
 
 namespace lockstep {
 namespace {
@@ -29,14 +29,6 @@ Cores cores_of(pid_t process) {
   return cores;
 }
 
-// A container's CPU quota, in cores.
-double quota_in_cores() {
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
-  double microseconds = 0;
-  double period = 0;
-  return limit >> microseconds >> period ? microseconds / period : INFINITY;
-}
-
 }  // namespace
 
 CoreShare share_cores(World& world) {
@@ -54,7 +46,7 @@ CoreShare share_cores(World& world) {
   for (int core = 0; core < CPU_SETSIZE; ++core) {
     if (mine[core]) share += 1.0 / std::ranges::count_if(neighbours, [&](const Cores& c) { return c[core]; });
   }
-  share = std::min(share, quota_in_cores() / neighbours.size());
+  share = std::min(share, cpu_quota_in_cores() / neighbours.size());
   return {.threads = std::max(1, static_cast<int>(share + 1e-6)),
           .idle_cores = world.under_launcher() ? static_cast<int>((cores_of(getppid()) & ~used).count()) : 0};
 }

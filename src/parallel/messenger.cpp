@@ -4,20 +4,16 @@
 
 #include <array>
 #include <cstdio>
-#include <cstdlib>
 #include <utility>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/units.h"
+#include "parallel/launcher.h"
 #include "parallel/world.h"
 
 namespace lockstep {
 namespace {
-
-bool started_by_launcher() {
-  return std::getenv("OMPI_COMM_WORLD_SIZE") || std::getenv("PMIX_RANK") || std::getenv("PMI_RANK");
-}
 
 bool is_complete(MPI_Request& request) {
   int done = 0;
@@ -47,6 +43,7 @@ Messenger::Messenger() {
     check_mpi(MPI_Comm_size(MPI_COMM_WORLD, &size_), "MPI_Comm_size");
     check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &notices_), "MPI_Comm_dup");
   }
+  if (size_ == 1) refuse_unconnected_copies();
   lowest_failed_ = size_;
   log::set_rank(rank_);
   watchdog_.emplace(rank_);

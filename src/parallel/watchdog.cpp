@@ -7,6 +7,7 @@
 #include <csignal>
 
 #include "core/error.h"
+#include "core/exit_status.h"
 #include "core/log.h"
 
 namespace lockstep {
@@ -80,12 +81,13 @@ void Watchdog::watch() {
   while (!wake_.wait_for(lock, std::chrono::duration<double>(kTickSeconds), [&] { return closing_; })) {
     if (const int number = received_signal; number != 0) {
       if (rank_ == 0) {
-        end_process(number == SIGINT ? "interrupted by SIGINT"
-                                     : "stopped by SIGTERM, which mpirun also sends when another rank ends");
+        end_process(kExitStopped, number == SIGINT
+                                      ? "interrupted by SIGINT"
+                                      : "stopped by SIGTERM, which mpirun also sends when another rank ends");
       }
       // mpirun sends SIGKILL to all as soon as one rank ends, so rank 0 gets time to save its results first.
       std::this_thread::sleep_for(std::chrono::milliseconds(600));
-      _exit(1);
+      _exit(kExitStopped);
     }
     // Rank 0 times out first, so that one message is printed.
     const double patience = limit_ + (rank_ == 0 ? 0 : 3);
@@ -96,15 +98,16 @@ void Watchdog::watch() {
       if (wait->number_ >= 0) waits += fmt::format(" {}", wait->number_);
     }
     end_process(
+        kExitFailed,
         fmt::format("the job has stalled: rank {} waited more than {} s for {} (--watchdog sets the limit)",
                     rank_, limit_, waits));
   }
 }
 
-void Watchdog::end_process(std::string reason) {
-  if (rescue_) reason += ". " + rescue_();
+void Watchdog::end_process(int status, std::string reason) {
+  if (const std::string saved = rescue_ ? rescue_() : ""; !saved.empty()) reason += ". " + saved;
   log::write(log::Level::Error, reason);
-  _exit(1);
+  _exit(status);
 }
 
 }  // namespace lockstep

@@ -39,7 +39,7 @@ class Watchdog {
   };
 
   // While it lives, `rescue` runs on the watchdog's thread before the process ends. It saves what it can,
-  // and returns a sentence for the last message.
+  // and returns a sentence for the last message, or nothing.
   class Rescue {
    public:
     Rescue(Watchdog& watchdog, std::function<std::string()> rescue);
@@ -53,7 +53,7 @@ class Watchdog {
  private:
   void watch();
   void set_wait(const Wait* wait);
-  [[noreturn]] void end_process(std::string reason);
+  [[noreturn]] void end_process(int status, std::string reason);
 
   const int rank_;
   std::mutex mutex_;

@@ -4,74 +4,17 @@
 #include <sentencepiece_processor.h>
 
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/file.h"
 #include "core/lines.h"
 #include "text/formats.h"
+#include "text/stated_tokens.h"
 #include "text/utf8.h"
 
 namespace lockstep::text {
 namespace {
-
-Json read_optional_object(const std::filesystem::path& path) {
-  if (!std::filesystem::exists(path)) return Json::object();
-  Json object = read_json_file(path, kMaxFileBytes);
-  if (!object.is_object()) fail("{}: expected an object; found {}", path.string(), describe(object));
-  return object;
-}
-
-// tokenizer_config.json over the format's `defaults`. Older checkpoints name their special tokens in a second
-// file.
-Json read_settings(const std::filesystem::path& folder, Json defaults) {
-  const Json config = read_optional_object(folder / "tokenizer_config.json");
-  defaults.update(config);
-  if (!config.contains("added_tokens_decoder")) {
-    defaults.update(read_optional_object(folder / "special_tokens_map.json"));
-  }
-  return defaults;
-}
-
-void add_tokens_and_template(const std::filesystem::path& folder, const Json& settings,
-                             const Vocabulary& vocabulary, Pipeline& pipeline) {
-  std::map<std::string, AddedToken> added;
-  for (const AddedToken& token : pipeline.added_tokens) added[token.content] = token;
-  const Json ids_by_token = read_optional_object(folder / "added_tokens.json");
-  for (const auto& [content, id] : ids_by_token.get_ref<const Json::object_t&>()) {
-    added[content] = {.id = read_token_id(id), .content = content, .normalized = true};
-  }
-  for (const auto& item : optional_field(settings, "added_tokens_decoder").items()) {
-    const AddedToken token =
-        read_added_token(item.value(), read_token_id(parse_json(item.key(), "a token id")));
-    added[token.content] = token;
-  }
-
-  // A special token is named by its text, or by an object with its flags. One that has no id is left out.
-  const auto mark_special = [&](const Json& name) -> std::optional<int32_t> {
-    if (name.is_null()) return std::nullopt;
-    AddedToken token = name.is_string() ? AddedToken{.content = name} : read_added_token(name, 0);
-    if (!added.contains(token.content)) {
-      if (!vocabulary.contains(token.content)) return std::nullopt;
-      token.id = vocabulary.at(token.content);
-      added[token.content] = token;
-    }
-    added[token.content].special = true;
-    return added[token.content].id;
-  };
-  for (const char* key : {"unk_token", "pad_token"}) mark_special(optional_field(settings, key));
-  for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
-    for (const Json& name : optional_field(settings, key)) mark_special(name);
-  }
-  const auto bos = mark_special(optional_field(settings, "bos_token"));
-  const auto eos = mark_special(optional_field(settings, "eos_token"));
-  if (bos && flag_field(settings, "add_bos_token", false)) pipeline.prefix = {*bos};
-  if (eos && flag_field(settings, "add_eos_token", false)) pipeline.suffix = {*eos};
-
-  pipeline.added_tokens.clear();
-  for (const auto& [content, token] : added) pipeline.added_tokens.push_back(token);
-}
 
 // Encodes with SentencePiece, but puts the space mark before a piece of text only where Hugging Face does.
 class SentencePieceEncoder {
@@ -81,10 +24,11 @@ class SentencePieceEncoder {
       : model_(std::move(model)), scheme_(scheme), sentinel_tokens_(encode(kSentinel).size()) {}
 
   void operator()(std::string_view piece, bool starts_text, std::vector<int32_t>& tokens) const {
-    const bool prepend = scheme_ == PrependScheme::Always || (scheme_ == PrependScheme::First && starts_text);
+    // SentencePiece's own way, `legacy`, adds the mark even before a space. The newer way does not.
     const bool has_space = piece.starts_with(' ') || piece.starts_with(kSpaceMark);
-    const std::vector<int> ids =
-        encode(std::string(kSentinel).append(prepend && !has_space ? " " : "").append(piece));
+    const bool prepend =
+        scheme_ == PrependScheme::Always || (scheme_ == PrependScheme::First && starts_text && !has_space);
+    const std::vector<int> ids = encode(std::string(kSentinel).append(prepend ? " " : "").append(piece));
     tokens.insert(tokens.end(), ids.begin() + std::min(sentinel_tokens_, ids.size()), ids.end());
   }
 
@@ -107,17 +51,14 @@ class SentencePieceEncoder {
 
 }  // namespace
 
-Pipeline read_vocab_and_merges(const std::filesystem::path& folder) {
-  const Json settings = read_settings(
-      folder,
-      {{"bos_token", "<|endoftext|>"}, {"eos_token", "<|endoftext|>"}, {"unk_token", "<|endoftext|>"}});
+Pipeline read_vocab_and_merges(const std::filesystem::path& folder, Settings settings) {
   // Other classes keep their way of cutting words in their code, where these files do not show it.
-  const std::string kind = settings.value("tokenizer_class", "GPT2Tokenizer");
-  if (!kind.starts_with("GPT2Tokenizer") && !kind.starts_with("CodeGenTokenizer") &&
-      !kind.starts_with("GPTNeoXTokenizer")) {
+  if (settings.tokenizer_class == TokenizerClass::Llama ||
+      settings.tokenizer_class == TokenizerClass::Other) {
     fail("tokenizer_class '{}' needs a tokenizer.json; only GPT-2's kind is read from vocab.json",
-         excerpt(kind));
+         excerpt(settings.class_name));
   }
+  if (settings.tokenizer_class == TokenizerClass::Unstated) settings.tokenizer_class = TokenizerClass::Gpt2;
   Vocabulary vocabulary = read_vocabulary(read_json_file(folder / "vocab.json", kMaxFileBytes));
   const std::string merges_text = read_file(folder / "merges.txt", kMaxFileBytes);
   MergeList merges;
@@ -126,22 +67,23 @@ Pipeline read_vocab_and_merges(const std::filesystem::path& folder) {
   }
 
   Pipeline pipeline;
-  if (kind.starts_with("GPTNeoXTokenizer")) pipeline.normalizers = {to_nfc};
-  add_tokens_and_template(folder, settings, vocabulary, pipeline);
+  if (settings.tokenizer_class == TokenizerClass::GptNeoX) pipeline.normalizers = {to_nfc};
+  add_stated_tokens(settings, vocabulary, pipeline);
   pipeline.use_bpe(std::move(vocabulary), merges, {},
-                   {byte_level(flag_field(settings, "add_prefix_space", false), true)}, {byte_level_bytes});
+                   {byte_level(settings.add_prefix_space.value_or(false), true)}, {byte_level_bytes});
   return pipeline;
 }
 
-Pipeline read_sentencepiece(const std::filesystem::path& folder) {
+Pipeline read_sentencepiece(const std::filesystem::path& folder, Settings settings) {
   const auto model = std::make_shared<sentencepiece::SentencePieceProcessor>();
   if (!model->LoadFromSerializedProto(read_file(folder / "tokenizer.model", kMaxFileBytes)).ok()) {
     fail(
         "not a SentencePiece model; Llama 3's file of this name is of another kind, so use its "
         "tokenizer.json");
   }
-  const Json settings =
-      read_settings(folder, {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"add_bos_token", true}});
+  // A class that is not known here gets the usual special tokens, if the vocabulary has them.
+  if (settings.tokenizer_class == TokenizerClass::Other) settings.tokenizer_class = TokenizerClass::Unstated;
+  settings.add_bos_token = settings.add_bos_token.value_or(true);
 
   Pipeline pipeline;
   Vocabulary vocabulary;
@@ -156,13 +98,12 @@ Pipeline read_sentencepiece(const std::filesystem::path& folder) {
       pipeline.added_tokens.push_back({.id = id, .content = piece, .special = true});
     }
   }
-  add_tokens_and_template(folder, settings, vocabulary, pipeline);
+  add_stated_tokens(settings, vocabulary, pipeline);
 
   const std::vector<std::string> sample = model->EncodeAsPieces("a");
   const bool model_adds_space = !sample.empty() && sample[0].starts_with(kSpaceMark);
-  pipeline.adds_leading_space = flag_field(settings, "add_prefix_space", model_adds_space);
-  const PrependScheme scheme =
-      flag_field(settings, "legacy", false) ? PrependScheme::Always : PrependScheme::First;
+  pipeline.adds_leading_space = settings.add_prefix_space.value_or(model_adds_space);
+  const PrependScheme scheme = settings.legacy.value_or(true) ? PrependScheme::Always : PrependScheme::First;
   pipeline.encode_piece =
       SentencePieceEncoder(model, pipeline.adds_leading_space ? scheme : PrependScheme::Never);
   return pipeline;

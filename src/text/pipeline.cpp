@@ -27,6 +27,8 @@ bool stands_alone(std::string_view before, std::string_view after) {
 // Finds added tokens: the leftmost, and of those the longest.
 class AddedTokenFinder {
  public:
+  explicit AddedTokenFinder(bool skips_special) : skips_special_(skips_special) {}
+
   void add(AddedToken token) {
     if (token.content.empty()) return;
     int32_t node = 0;
@@ -55,6 +57,7 @@ class AddedTokenFinder {
       }
       size_t begin = at;
       at += token->content.size();
+      if (token->special && skips_special_) continue;
       if (token->single_word && !stands_alone(text.substr(0, begin), text.substr(at))) continue;
       while (token->lstrip && begin > done && is_space(last_character(text.substr(0, begin)))) {
         begin -= last_character(text.substr(0, begin)).size();
@@ -85,6 +88,7 @@ class AddedTokenFinder {
     return longest;
   }
 
+  bool skips_special_;
   std::vector<AddedToken> tokens_;
   std::unordered_map<int64_t, int32_t> edges_;  // A trie of their contents, whose root is node 0.
   std::vector<int32_t> token_at_node_ = {-1};
@@ -131,6 +135,7 @@ class PipelineTokenizer final : public Tokenizer {
 
   bool adds_leading_space() const override { return pipeline_.adds_leading_space; }
   int32_t size() const override { return std::ssize(pipeline_.token_bytes); }
+  std::optional<int32_t> end_token() const override { return pipeline_.end_token; }
 
  private:
   std::string normalize(std::string_view text) const {
@@ -140,8 +145,8 @@ class PipelineTokenizer final : public Tokenizer {
   }
 
   Pipeline pipeline_;
-  AddedTokenFinder in_raw_text_;
-  AddedTokenFinder in_normalized_text_;
+  AddedTokenFinder in_raw_text_{pipeline_.split_special_tokens};
+  AddedTokenFinder in_normalized_text_{pipeline_.split_special_tokens};
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct AddedToken {
   bool single_word = false;  // Not found inside a word.
   bool lstrip = false;       // Takes the white space before it.
   bool rstrip = false;       // Takes the white space after it.
+
+  bool operator==(const AddedToken&) const = default;
 };
 
 // Appends the tokens of a non-empty piece of text that holds no added token.
@@ -37,6 +40,8 @@ struct Pipeline {
   std::vector<int32_t> suffix;
   std::vector<std::string> token_bytes;  // By id; added tokens need not be here.
   bool adds_leading_space = false;
+  bool split_special_tokens = false;  // Their text is encoded like any other.
+  std::optional<int32_t> end_token;
 
   // Sets encode_piece and token_bytes. The `decoders` turn a token into its bytes, one after the other.
   void use_bpe(Vocabulary vocabulary, const MergeList& merges, const BpeOptions& options,

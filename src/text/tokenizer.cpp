@@ -10,7 +10,7 @@ namespace {
 
 struct Format {
   const char* file;
-  text::Pipeline (*read)(const std::filesystem::path& folder);
+  text::Pipeline (*read)(const std::filesystem::path& folder, text::Settings settings);
 };
 
 // In order of preference.
@@ -20,20 +20,30 @@ constexpr Format kFormats[] = {{"tokenizer.json", text::read_tokenizer_json},
 
 }  // namespace
 
+bool text::is_present(const std::filesystem::path& path) {
+  return std::filesystem::exists(std::filesystem::symlink_status(path));
+}
+
+void text::naming_file(const std::filesystem::path& path, const std::function<void()>& read) {
+  try {
+    read();
+  } catch (const Json::exception& error) {
+    const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
+    fail("{}: {}", path.string(), excerpt(reason.substr(reason.find(' ') + 1)));
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).starts_with(path.string())) throw;
+    fail("{}: {}", path.string(), error.what());
+  }
+}
+
 std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder) {
   for (const Format& format : kFormats) {
     const std::filesystem::path path = folder / format.file;
-    // A link that leads nowhere, as in a hub cache that lost a file, is an error and not "no tokenizer".
-    if (!std::filesystem::exists(std::filesystem::symlink_status(path))) continue;
-    try {
-      return text::make_tokenizer(format.read(folder));
-    } catch (const Json::exception& error) {
-      const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
-      fail("{}: {}", path.string(), excerpt(reason.substr(reason.find(' ') + 1)));
-    } catch (const Error& error) {
-      if (std::string_view(error.what()).starts_with(path.string())) throw;
-      fail("{}: {}", path.string(), error.what());
-    }
+    if (!text::is_present(path)) continue;
+    const text::Settings settings = text::read_settings(folder);
+    std::unique_ptr<Tokenizer> tokenizer;
+    text::naming_file(path, [&] { tokenizer = text::make_tokenizer(format.read(folder, settings)); });
+    return tokenizer;
   }
   return nullptr;
 }

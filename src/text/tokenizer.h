@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,8 @@ class Tokenizer {
   // Whether encode() puts a space before the text, which decoding a whole text takes off again.
   virtual bool adds_leading_space() const = 0;
   virtual int32_t size() const = 0;  // One past the largest id.
+  // The id of the tokenizer's eos_token, if it has one.
+  virtual std::optional<int32_t> end_token() const = 0;
 };
 
 // Null if the folder holds no tokenizer. Throws an Error for one that is broken or not supported.

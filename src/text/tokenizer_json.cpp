@@ -2,6 +2,8 @@
 
 #include "core/error.h"
 #include "text/formats.h"
+#include "text/prefix_space.h"
+#include "text/stated_tokens.h"
 #include "text/utf8.h"
 
 namespace lockstep::text {
@@ -10,12 +12,6 @@ namespace {
 // Steps can multiply a text's length, so their number and what they insert are bounded.
 constexpr size_t kMaxSteps = 12;
 constexpr size_t kMaxInsertedBytes = 8;
-
-const std::string& string_field(const Json& object, const char* key) {
-  const Json& value = optional_field(object, key);
-  if (!value.is_string()) fail("expected text for \"{}\" in {}", key, describe(object));
-  return value.get_ref<const std::string&>();
-}
 
 const std::string& inserted_text(const Json& step, const char* key) {
   const std::string& text = string_field(step, key);
@@ -82,14 +78,6 @@ SplitBehavior read_behavior(const Json& step) {
   if (name == "MergedWithNext") return SplitBehavior::MergedWithNext;
   if (name == "Contiguous") return SplitBehavior::Contiguous;
   unsupported("the behavior", name, "Isolated, Removed, MergedWithPrevious, MergedWithNext or Contiguous");
-}
-
-PrependScheme read_prepend_scheme(const Json& step) {
-  const std::string name = step.value("prepend_scheme", "always");
-  if (name == "never" || !flag_field(step, "add_prefix_space", true)) return PrependScheme::Never;
-  if (name == "first") return PrependScheme::First;
-  if (name == "always") return PrependScheme::Always;
-  unsupported("the prepend_scheme", name, "always, first or never");
 }
 
 PreTokenizer read_pre_tokenizer(const Json& step) {
@@ -199,6 +187,16 @@ MergeList read_merges(const Json& model) {
   return merges;
 }
 
+// In transformers, GPT-NeoX's class always replaces the file's template by what add_bos_token and
+// add_eos_token say. Llama's does so in version 4. The others keep the template, whatever those two say.
+void settle_template_flags(Settings& settings) {
+  const TokenizerClass stated = settings.tokenizer_class;
+  for (std::optional<bool>* flag : {&settings.add_bos_token, &settings.add_eos_token}) {
+    if (stated == TokenizerClass::GptNeoX) *flag = flag->value_or(false);
+    if (stated == TokenizerClass::Gpt2 || stated == TokenizerClass::Other) flag->reset();
+  }
+}
+
 }  // namespace
 
 const Json& optional_field(const Json& object, const char* key) {
@@ -212,6 +210,12 @@ bool flag_field(const Json& object, const char* key, bool fallback) {
   if (value.is_null()) return fallback;
   if (!value.is_boolean()) fail("expected true or false for \"{}\"; found {}", key, describe(value));
   return value.get<bool>();
+}
+
+const std::string& string_field(const Json& object, const char* key) {
+  const Json& value = optional_field(object, key);
+  if (!value.is_string()) fail("expected text for \"{}\" in {}", key, describe(object));
+  return value.get_ref<const std::string&>();
 }
 
 int32_t read_token_id(const Json& id) {
@@ -243,12 +247,21 @@ AddedToken read_added_token(const Json& token, int32_t id) {
           .rstrip = flag_field(token, "rstrip", false)};
 }
 
+PrependScheme read_prepend_scheme(const Json& step) {
+  const std::string name = step.value("prepend_scheme", "always");
+  if (name == "never" || !flag_field(step, "add_prefix_space", true)) return PrependScheme::Never;
+  if (name == "first") return PrependScheme::First;
+  if (name == "always") return PrependScheme::Always;
+  unsupported("the prepend_scheme", name, "always, first or never");
+}
+
 // The file's "truncation" and "padding" are left out, as transformers does unless its caller asks for them.
-Pipeline read_tokenizer_json(const std::filesystem::path& folder) {
-  const Json root = read_json_file(folder / "tokenizer.json", kMaxFileBytes);
+Pipeline read_tokenizer_json(const std::filesystem::path& folder, Settings settings) {
+  Json root = read_json_file(folder / "tokenizer.json", kMaxFileBytes);
   const Json& model = optional_field(root, "model");
   if (!model.is_object()) fail("expected an object for \"model\"; found {}", describe(model));
   const BpeOptions options = read_bpe_options(model);
+  const std::optional<bool> leading_space = apply_prefix_space(settings, root);
 
   Pipeline pipeline;
   for (const Json& token : optional_field(root, "added_tokens")) {
@@ -262,8 +275,12 @@ Pipeline read_tokenizer_json(const std::filesystem::path& folder) {
     pre_tokenizers.push_back(read_pre_tokenizer(*step));
   }
   for (const Json* step : steps_of(root, "post_processor", "processors")) read_template(*step, pipeline);
-  pipeline.use_bpe(read_vocabulary(optional_field(model, "vocab")), read_merges(model), options,
-                   std::move(pre_tokenizers), read_decoders(root, pipeline));
+  Vocabulary vocabulary = read_vocabulary(optional_field(model, "vocab"));
+  settle_template_flags(settings);
+  add_stated_tokens(settings, vocabulary, pipeline);
+  pipeline.use_bpe(std::move(vocabulary), read_merges(model), options, std::move(pre_tokenizers),
+                   read_decoders(root, pipeline));
+  if (leading_space) pipeline.adds_leading_space = *leading_space;
   return pipeline;
 }
 

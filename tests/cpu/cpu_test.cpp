@@ -57,16 +57,15 @@ TEST_F(CpuPath, AndThreadCountKeyTheTuning) {
   EXPECT_EQ(identities.size(), 2 * cpu_paths().size());
 }
 
-TEST(CpuOptions, ChooseSixteenBitsThatHoldTheStoredRange) {
+TEST(CpuOptions, KeepStoredSixteenBitTypesAndGiveFp32ElevenBits) {
   for (const std::string& path : cpu_paths()) {
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F32}, path)->dtype(), DType::BF16);
+    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F32}, path)->dtype(), DType::F16);
     EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::BF16}, path)->dtype(), DType::BF16);
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F16}, path)->dtype(),
-              path == "avx2" || path == "avx512" ? DType::F16 : DType::BF16);
+    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F16}, path)->dtype(), DType::F16);
   }
 }
 
-TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrTheUserChoseBf16) {
+TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrItsFlagSaysBf16) {
   // With one token, attention returns its value as the cache holds it.
   const auto through_cache = [](const BackendOptions& options) {
     const auto backend = make_cpu_backend(options);
@@ -90,7 +89,8 @@ TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrTheUserChoseBf16) {
   EXPECT_EQ(through_cache({.stored_dtype = DType::F16}), 1 + 0x1p-10F);
   EXPECT_EQ(through_cache({.stored_dtype = DType::F32}), 1 + 0x1p-10F);
   EXPECT_EQ(through_cache({.stored_dtype = DType::BF16}), 1);
-  EXPECT_EQ(through_cache({.dtype = DType::BF16, .stored_dtype = DType::F16}), 1);
+  EXPECT_EQ(through_cache({.dtype = DType::BF16, .stored_dtype = DType::F16}), 1 + 0x1p-10F);
+  EXPECT_EQ(through_cache({.stored_dtype = DType::F16, .kv_type = KvType::BF16}), 1);
 }
 
 TEST(CpuOptions, RefuseWhatOnlyAGpuHas) {

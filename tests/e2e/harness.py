@@ -110,6 +110,11 @@ def expected(model):
     return json.loads((FIXTURES / model / "expected.json").read_text())
 
 
+def unnumbered(results):
+    """Without the input's line numbers, to compare requests that stood in different places."""
+    return [{key: value for key, value in result.items() if key != "line"} for result in results]
+
+
 def ids(result):
     return [choice["token_ids"] for choice in result["choices"]]
 

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from harness import FIXTURES, error_of, expected, generate, ids, run, summary_of
+from harness import FIXTURES, error_of, expected, generate, ids, run, summary_of, unnumbered
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -45,7 +45,8 @@ def test_results_do_not_depend_on_scheduling(model, dtype):
     ):
         assert generate(model, requests, *flags, dtype=dtype) == alone, flags
     order = random.Random(2).sample(range(30), 30)
-    assert generate(model, [requests[i] for i in order], dtype=dtype) == [alone[i] for i in order]
+    shuffled = generate(model, [requests[i] for i in order], dtype=dtype)
+    assert unnumbered(shuffled) == unnumbered(alone[i] for i in order)
 
 
 @pytest.mark.parametrize("model", ["gptj", "mamba"])
@@ -110,8 +111,8 @@ def test_a_shared_header_is_reused(tmp_path, model, device):
 def test_a_reused_slot_holds_nothing_of_the_request_before(model, device):
     short = {"custom_id": "short", "prompt": [7], "max_tokens": 3, "logprobs": 0, **GREEDY}
     long = {"prompt": list(range(60)), "max_tokens": 3, **GREEDY}
-    after = generate(model, [long, short], "--max-batch", 1, device=device)[1]
-    assert after == generate(model, [short], "--max-batch", 1, device=device)[0]
+    after = generate(model, [long, short], "--max-batch", 1, device=device)[1:]
+    assert unnumbered(after) == unnumbered(generate(model, [short], "--max-batch", 1, device=device))
 
 
 @pytest.mark.parametrize("model", ["mamba", "mamba2", "gptj"])

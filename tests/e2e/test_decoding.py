@@ -68,7 +68,7 @@ def test_logprobs_are_the_models_own_whatever_the_filters(model, device):
         wanted = answers["next_logprobs"]
         assert scores["token_logprobs"] == pytest.approx([wanted[choice["token_ids"][0]]], abs=5e-4)
         assert scores["top_token_ids"] == answers["top_token_ids"][-1:]
-        best = [wanted[token] for token in scores["top_token_ids"][0]]
+        best = [wanted[token] for token in dict.fromkeys(scores["top_token_ids"][0] + choice["token_ids"])]
         assert list(scores["top_logprobs"][0].values()) == pytest.approx(best, abs=5e-4)
         assert result["prompt_top_token_ids"] == [None] + [row[:2] for row in answers["top_token_ids"][:-1]]
 
@@ -133,7 +133,7 @@ def test_a_seeded_request_is_the_same_anywhere_in_the_job_and_on_any_device(devi
     seeded = {"custom_id": "s", "prompt": [5, 6], "seed": 7, "n": 3, "top_p": 0.9, "ignore_eos": True}
     alone = generate("gptj", [seeded])[0]
     assert len({str(tokens) for tokens in ids(alone)}) == 3
-    assert generate("gptj", [{"prompt": [9]}, seeded], "--seed", 3, device=device)[1] == alone
+    assert generate("gptj", [{"prompt": [9]}, seeded], "--seed", 3, device=device)[1] == {**alone, "line": 2}
 
 
 def test_settings_that_have_no_effect_are_flagged():
@@ -237,8 +237,11 @@ def test_fp16_overflow_is_reported_with_the_way_out(tmp_path, device):
     name = "transformer.h.0.attn.v_proj.weight"
     folder = altered_copy(tmp_path, "gptj", None, name, lambda _, value: math.copysign(30000, value))
     (result,) = generate(folder, [{"prompt": [5, 6, 7]}], device=device, dtype="fp16", status=3)
-    assert "--dtype bf16" in result["error"]["message"]
-    assert "choices" in generate(folder, [{"prompt": [5, 6, 7]}], device=device, dtype="bf16")[0]
+    assert "--dtype bf16 --kv-dtype bf16" in result["error"]["message"]
+    assert (
+        "choices"
+        in generate(folder, [{"prompt": [5, 6, 7]}], "--kv-dtype", "bf16", device=device, dtype="bf16")[0]
+    )
 
 
 def test_mamba_in_bf16_does_not_drift_over_512_steps(device):

@@ -1,11 +1,12 @@
 """gptj_example and gpt_gemm, as a user of FasterTransformer runs them."""
 
+import configparser
 import json
 import re
 import shutil
 
 import pytest
-from checkpoint_files import write_mesh_jax
+from checkpoint_files import write_faster_transformer, write_mesh_jax
 from harness import FIXTURES, HOST_PLUGIN, ROOT, cuda_plugin, error_of, expected, generate, run
 
 CASES = expected("gptj")["cases"]
@@ -140,13 +141,103 @@ def test_out_and_the_printed_lines_have_fastertransformers_form(ft, model, ranks
         r"FT-CPP-decoding-beamsearch-time \d+\.\d\d ms",
         lines[5],
     )
-    assert "has no key" not in done.stderr
+    assert "no effect" not in done.stderr
 
 
 def test_a_folder_without_config_ini_takes_its_sizes_from_the_runs(ft, tmp_path):
     model = shutil.copytree(FIXTURES / "gptj-ft", tmp_path / "weights")
     (model / "2-gpu" / "config.ini").unlink()
     assert ft.set(model_dir=model).rows() == padded(OUTPUTS)
+
+
+def write_ini_as_fauxpilot_does(folder, fixture, **changes):
+    """Its converter writes its own arguments, then the transformers config, as Python prints them."""
+    config = json.loads((FIXTURES / fixture / "config.json").read_text())
+    arguments = {"saved_dir": "/models/c/fastertransformer/1", "in_file": "c-hf", "infer_gpu_num": 2}
+    others = {
+        "id2label": {0: "LABEL_0", 1: "LABEL_1"},
+        "pruned_heads": {},
+        "_name_or_path": "",
+        "prefix": None,
+    }
+    values = {**arguments, **config, **others, "weight_data_type": "fp32", **changes}
+    ini = configparser.ConfigParser()
+    ini["gpt"] = {key: str(value) for key, value in values.items()}
+    with open(folder / "config.ini", "w") as file:
+        ini.write(file)
+
+
+@pytest.fixture
+def faster_transformer_gptj(tmp_path):
+    return shutil.copytree(FIXTURES / "gptj-ft", tmp_path / "weights") / "2-gpu"
+
+
+def test_fauxpilots_folder_runs_with_the_settings_that_it_records(ft, faster_transformer_gptj):
+    folder = faster_transformer_gptj
+    write_ini_as_fauxpilot_does(folder, "gptj")
+    assert ft.set(model_dir=folder.parent).rows() == padded(OUTPUTS)
+    for change in ({"activation_function": "relu"}, {"layer_norm_epsilon": 1.0}):
+        write_ini_as_fauxpilot_does(folder, "gptj", **change)
+        assert ft.rows() != padded(OUTPUTS)
+
+    end = OUTPUTS[0][1]
+    write_ini_as_fauxpilot_does(folder, "gptj", eos_token_id=end)
+    fits, too_long = generate(
+        folder, [{"prompt": PROMPTS[0], "temperature": 0}, {"prompt": [1] * 129}], status=3
+    )
+    assert fits["choices"][0]["token_ids"] == OUTPUTS[0][: OUTPUTS[0].index(end) + 1]
+    assert "holds 128" in too_long["error"]["message"]
+
+
+def test_fauxpilots_folder_asks_for_codegens_tokenizer(tmp_path, faster_transformer_gptj):
+    write_ini_as_fauxpilot_does(faster_transformer_gptj, "gptj", tokenizer_class="CodeGenTokenizer")
+    arguments = ["--model", faster_transformer_gptj, "--input", "-", "--device", "cpu"]
+    done = run("lockstep", "generate", *arguments, env={"HF_HUB_CACHE": tmp_path / "empty"})
+    assert "using Salesforce/codegen-350M-mono" in done.stderr
+
+
+def test_a_gpt2_folder_may_have_transformers_keys_too(tmp_path):
+    folder = write_faster_transformer("gpt2", tmp_path, 2, "F32")
+    write_ini_as_fauxpilot_does(folder, "gpt2")
+    case = expected("gpt2")["cases"][2]
+    [result] = generate(
+        folder, [{"prompt": case["prompt"], "max_tokens": 12, "temperature": 0, "ignore_eos": True}]
+    )
+    assert result["choices"][0]["token_ids"] == case["token_ids"]
+
+
+def test_gptj_may_be_under_gpt_with_fastertransformers_keys(ft, faster_transformer_gptj):
+    ini = faster_transformer_gptj / "config.ini"
+    ini.write_text(ini.read_text().replace("[gptj]", "[gpt]"))
+    assert ft.set(model_dir=ini.parent).rows() == padded(OUTPUTS)
+
+
+def early_ini(is_half, **values):
+    text = ini_with(**{"len_penalty": 1.0, **values}).replace("data_type=fp32", f"is_half={is_half}")
+    return text.replace("inter_size=256\n", "")
+
+
+def test_an_ini_from_before_mid_2022_runs_on_a_folder_of_its_time(ft, faster_transformer_gptj):
+    (faster_transformer_gptj / "config.ini").unlink()
+    ft.write("gptj_config.ini", early_ini(0, model_dir=faster_transformer_gptj.parent))
+    stderr = ft.run().stderr
+    assert ft.out() == padded(OUTPUTS)
+    assert "in fp32" in stderr
+    assert "no effect" not in stderr
+    ft.write("gptj_config.ini", early_ini(1))
+    assert "in fp16" in ft.run().stderr
+
+
+def test_beside_is_half_a_len_penalty_of_1_is_none(ft):
+    ft.write("gptj_config.ini", early_ini(0, beam_width=3, len_penalty=2.0))
+    assert "len_penalty is '2.0'; expected 1" in ft.error()
+    end = CASES[0]["beams"][0][1]
+    ft.write("gptj_config.ini", early_ini(0, beam_width=3, end_id=end))
+    assert (
+        ft.rows()
+        == ft.set(beam_width=3, end_id=end).rows()
+        != ft.set(beam_width=3, end_id=end, len_penalty=1).rows()
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -284,6 +375,26 @@ def test_a_mistyped_key_is_pointed_out(ft):
     assert "line 10: [ft_instance_hyperparameter] has no key min_lenght" in ft.run().stderr
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (INI.replace("[lockstep]", "[lockstp]"), "line 42: the keys in [lockstp] have no effect"),
+        (INI.replace("[request]", "[requests]"), "line 21: the keys in [requests] have no effect"),
+        (
+            INI.replace("hyperparameter", "hyperparameters"),
+            "line 2: the keys in [ft_instance_hyperparameters]",
+        ),
+        ("top_k=5\n" + INI, "line 1: the keys before the first section have no effect"),
+    ],
+    ids=["optional", "required", "first", "none"],
+)
+def test_a_mistyped_section_is_pointed_out(ft, text, message):
+    ft.write("gptj_config.ini", text + "[another_model]\nhead_num=2\n")
+    stderr = ft.run(status=None).stderr
+    assert message in stderr
+    assert stderr.count("no effect") == 1
+
+
 SAVED_AS = {
     "windows": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "old-mac": lambda text: text.replace("\n", "\r").rstrip(),
@@ -338,7 +449,7 @@ def test_with_no_ini_in_sight_ours_is_read(tmp_path):
     stderr = run("gptj_example", cwd=tmp_path / "build", status=1).stderr
     assert f"reading {ROOT / 'configs' / 'gptj_config.ini'}" in stderr
     assert "start_ids.csv: 8 prompt(s)" in stderr
-    assert "has no key" not in stderr
+    assert "no effect" not in stderr
     assert "../models/j6b_ckpt" in stderr.split("error: ")[1]
 
 

@@ -3,13 +3,14 @@
 import json
 import shutil
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate
 
 sys.path.insert(0, str(ROOT / "python"))
-from lockstep import LockstepError, pipeline  # noqa: E402
+from lockstep import LockstepError, LockstepWarning, pipeline  # noqa: E402
 
 GPTJ = FIXTURES / "gptj"
 OPTIONS = {"device": "cpu", "dtype": "fp32", "temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -42,6 +43,62 @@ def test_the_model_stays_loaded_between_calls(tmp_path, tp):
         pipe(texts)
 
 
+def test_n_gives_that_many_texts_for_each_prompt():
+    sampled = {"temperature": 1, "max_tokens": 12, "ignore_eos": True, "seed": 5}
+    results = generate("gptj", [{"prompt": prompt, "n": 3, **sampled} for prompt in "ab"])
+    texts = [choice["text"] for result in results for choice in result["choices"]]
+    assert len(set(texts)) == 6
+    with pipeline(GPTJ, **OPTIONS) as plain, pipeline(GPTJ, n=3, **OPTIONS) as three:
+        assert plain(["a", "b"], n=3, **sampled) == three(["a", "b"], **sampled) == texts
+        assert plain("a", n=3, **sampled) == three("a", **sampled) == texts[:3]
+        assert three("a", n=1, **sampled) == texts[0]
+
+
+def test_too_few_beams_are_not_mixed_with_the_next_prompts():
+    all_but_one = [[token] for token in range(301) if token != 5]
+    with pipeline(GPTJ, **OPTIONS) as pipe, pytest.raises(LockstepError, match="n is 2, but .* only 1"):
+        pipe(["a", "b"], n=2, beam_width=2, bad_words=all_but_one)
+
+
+def test_lists_and_dictionaries_work_as_defaults_as_they_do_in_a_call():
+    prompt, output = CASES[0]["prompt"], CASES[0]["token_ids"]
+    with pipeline(GPTJ, **OPTIONS) as plain:
+        [whole] = plain([prompt])
+        for name, value, neutral in [
+            ("stop", ["never\n", whole[2:4]], []),
+            ("stop_token_ids", (output[1],), []),
+            ("bad_words", ["never", output[:2]], []),
+            ("logit_bias", {output[0]: -100}, {}),
+        ]:
+            with pipeline(GPTJ, **OPTIONS, **{name: value}) as pipe:
+                assert pipe([prompt]) == plain([prompt], **{name: value}) != [whole]
+                assert pipe([prompt], **{name: None}) == pipe([prompt])
+                assert pipe([prompt], **{name: neutral}) == [whole]
+
+
+def test_the_engines_warnings_are_pythons(tmp_path):
+    profile = json.loads((FIXTURES / "profile-v1.json").read_text())
+    profile["entries"] = [{**entry, "device": "another"} for entry in profile["entries"]]
+    (tmp_path / "profile.json").write_text(json.dumps(profile))
+    with pytest.warns(LockstepWarning, match="tune again to use it") as at_load:
+        pipe = pipeline(GPTJ, gemm_profile=tmp_path / "profile.json", **OPTIONS)
+    with pipe:
+        with pytest.warns(LockstepWarning, match="length_penalty has no effect") as in_call:
+            pipe(["a", "b"], length_penalty=2)
+        assert [warning.filename for warning in [*at_load, *in_call]] == [__file__] * 2
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            pipe("a")
+
+
+@pytest.mark.parametrize("variables", [{"SLURM_PROCID": "1"}, {"PMI_RANK": "1", "PMI_SIZE": "2"}], ids=str)
+def test_a_task_of_a_larger_job_has_a_pipeline_of_its_own(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pipeline(GPTJ, **OPTIONS) as pipe:
+        assert token_ids(pipe, [CASES[0]["prompt"]]) == [CASES[0]["token_ids"]]
+
+
 def test_more_requests_than_a_pipe_holds_and_several_threads():
     with pipeline(GPTJ, **OPTIONS) as pipe, ThreadPoolExecutor(2) as threads:
         answers = list(threads.map(lambda case: token_ids(pipe, [case["prompt"]] * 4000), CASES[:2]))
@@ -63,6 +120,7 @@ def test_a_bad_request_raises_the_engines_words_and_the_pipeline_goes_on():
         (FIXTURES / "nowhere", {}, "there is no folder"),
         (GPTJ, {"tp": 3}, "3 ranks"),
         (GPTJ, {"dtype": "fp64"}, "--dtype: expected auto, fp32"),
+        (GPTJ, {"stop": [1]}, "^stop must be a string or a list of strings"),
     ],
 )
 def test_a_failure_to_load_raises_the_engines_words(model, options, message):

@@ -4,7 +4,20 @@ import json
 import subprocess
 
 import pytest
-from harness import FIXTURES, command, environment, error_of, generate, ids, jsonl, parse_jsonl, run
+from harness import (
+    FIXTURES,
+    command,
+    environment,
+    error_of,
+    generate,
+    ids,
+    jsonl,
+    parse_jsonl,
+    run,
+    script,
+    summary_of,
+    unnumbered,
+)
 
 MODEL = ["generate", "--model", FIXTURES / "gptj", "--device", "cpu", "--dtype", "fp32"]
 CLEAN = jsonl([{"prompt": "the rank"}, {"custom_id": "größe", "prompt": [5, 6]}, {"prompt": "大小"}]).encode()
@@ -12,7 +25,7 @@ CLEAN = jsonl([{"prompt": "the rank"}, {"custom_id": "größe", "prompt": [5, 6]
 
 def run_file(tmp_path, content, *flags, name="in.jsonl", **options):
     (tmp_path / name).write_bytes(content)
-    return run("lockstep", *MODEL, "--input", tmp_path / name, *flags, **options)
+    return run("lockstep", *MODEL, "--input", tmp_path / name, "--output", "-", *flags, **options)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +41,12 @@ def run_file(tmp_path, content, *flags, name="in.jsonl", **options):
     ids=["bom", "crlf", "cr", "blank lines", "no final newline", "joined files"],
 )
 def test_how_a_file_was_saved_changes_nothing(tmp_path, saved):
-    assert run_file(tmp_path, saved).stdout == run_file(tmp_path, CLEAN).stdout
+    found, wanted = (parse_jsonl(run_file(tmp_path, content).stdout) for content in (saved, CLEAN))
+    assert unnumbered(found) == unnumbered(wanted)
+    lines = saved.splitlines()
+    assert [result["line"] for result in found] == [
+        1 + i for i, line in enumerate(lines) if b"prompt" in line
+    ]
 
 
 def test_utf16_is_refused_by_name(tmp_path):
@@ -38,7 +56,20 @@ def test_utf16_is_refused_by_name(tmp_path):
 def test_a_txt_file_holds_one_prompt_a_line(tmp_path):
     prompts = ['{"not": json', " the rank $(x) "]
     results = run_file(tmp_path, "\r\n\r\n".join(prompts).encode(), name="in.txt").stdout
-    assert parse_jsonl(results) == generate("gptj", [{"prompt": prompt} for prompt in prompts])
+    assert unnumbered(parse_jsonl(results)) == unnumbered(generate("gptj", [{"prompt": p} for p in prompts]))
+
+
+def test_a_return_within_a_line_of_text_is_part_of_its_prompt(tmp_path):
+    results = parse_jsonl(
+        run_file(tmp_path, b"a\n\nb\rc\n", "--echo", "--max-tokens", 0, name="in.txt").stdout
+    )
+    assert [(result["line"], result["choices"][0]["text"]) for result in results] == [(1, "a"), (3, "b\rc")]
+
+
+@pytest.mark.parametrize("content", [CLEAN, b'\xef\xbb\xbf\n{"prompt": "a",}\n', b'{"text": "a"}'])
+def test_json_lines_in_a_txt_file_are_refused(tmp_path, content):
+    done = run_file(tmp_path, content, name="in.txt", status=1)
+    assert (done.stdout, "name the file .jsonl" in done.stderr) == ("", True)
 
 
 BAD_LINES = [
@@ -50,7 +81,11 @@ BAD_LINES = [
     (b'{"prompt": [1, 301]}', "prompt has the token id 301; this model's are 0 to 300"),
     (b'{"prompt": [-1]}', "prompt has the token id -1"),
     (b'{"prompt": [4294967297]}', "found 4294967297"),
-    (b'{"prompt": ["a", "b"]}', "must hold token ids"),
+    (b'{"prompt": [1, "b"]}', "must hold token ids"),
+    (b'{"prompt":"a"}\0{"prompt":"b"}', "zero byte"),
+    (b'{"prompt": "a", "best_of": 2}', "best_of must equal n"),
+    (b'{"prompt": "a", "suffix": "b"}', "suffix must be null or empty"),
+    (b'{"prompt": [' + b"[1]," * 1024 + b"[1]]}", "up to 1024 prompts, found 1025"),
     (b'{"prompt": "a", "max_tokens": "3"}', 'max_tokens must be a whole number, found "3"'),
     (b'{"prompt": "a", "max_tokens": 1.5}', "max_tokens must be a whole number"),
     (b'{"prompt": "a", "max_tokens": 1e400}', "not valid JSON"),
@@ -94,6 +129,16 @@ def test_unused_openai_fields_nulls_and_whole_floats_are_accepted():
         "top_k": -1,
     }
     assert generate("gptj", [loose]) == generate("gptj", [{"prompt": [5], "max_tokens": 4}])
+
+
+def test_a_result_that_could_be_too_large_is_refused_before_any_work(tmp_path):
+    huge = {"prompt": [5] * 16_000, "n": 1024, "echo": True, "logprobs": 20}
+    limited = script(tmp_path / "limited", 'ulimit -v 3000000; exec "$@"')
+    (refused, answered), summary = summary_of(
+        tmp_path, "mamba", [huge, {"prompt": [5], "max_tokens": 1}], through=limited, status=3
+    )
+    assert "the limit is 512 MiB" in refused["error"]["message"]
+    assert ("choices" in answered, summary["computed_tokens"]) == (True, 1)
 
 
 def test_an_empty_prompt_begins_with_the_start_token():
@@ -141,7 +186,7 @@ def test_a_batch_envelope_is_answered_in_one():
     )
     assert (wrapped["custom_id"], wrapped["error"], wrapped["response"]["status_code"]) == ("e", None, 200)
     assert wrapped["response"]["body"]["choices"] == plain["choices"]
-    assert chat["response"] is None
+    assert (chat["response"]["status_code"], chat["response"]["body"]) == (400, None)
     assert 'url must be "/v1/completions"' in chat["error"]["message"]
 
 
@@ -199,7 +244,7 @@ def test_the_summary_counts_the_job(tmp_path):
             2,
             "--resume needs --input to name an ordinary file",
         ),
-        ([*MODEL, "--input", "absent.jsonl"], 1, "cannot open absent.jsonl"),
+        ([*MODEL, "--input", "absent.jsonl", "--output", "o"], 1, "cannot open absent.jsonl"),
         ([*MODEL, "--prompt", "a", "--output", "absent/o"], 1, "cannot open absent/o"),
         ([*MODEL, "--prompt", "a", "--max-tokens", "200"], 1, "this model holds 128"),
     ],

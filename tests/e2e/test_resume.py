@@ -10,83 +10,11 @@ import shutil
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
-from harness import FIXTURES, command, environment, error_of, jsonl, parse_jsonl, run
-
-KILLS = int(os.environ.get("LOCKSTEP_KILLS", "6"))
-
-
-class Job:
-    def __init__(self, folder, count, ranks=1, flags=(), model="gptj"):
-        rng = random.Random(1)
-        requests = [
-            {"prompt": rng.choices(range(301), k=rng.randint(1, 20)), "max_tokens": rng.randint(1, 40)}
-            for _ in range(count)
-        ]
-        requests[3] = {"custom_id": "bad", "prompt": [999]}
-        self.input, self.output, self.ranks = folder / "in.jsonl", folder / "out.jsonl", ranks
-        self.input.write_text(jsonl(requests))
-        self.arguments = [
-            "generate",
-            "--model",
-            FIXTURES / model,
-            "--device",
-            "cpu",
-            "--dtype",
-            "fp32",
-            "--threads",
-            1,
-            "--logprobs",
-            0,
-            "--input",
-            self.input,
-            *flags,
-        ]
-
-    def unbroken(self):
-        return run("lockstep", *self.arguments, ranks=self.ranks, status=3).stdout.encode()
-
-    def run(self, *flags):
-        return run("lockstep", *self.arguments, "--output", self.output, *flags, ranks=self.ranks, status=3)
-
-    def refusal(self, *flags):
-        return error_of("lockstep", *self.arguments, "--output", self.output, *flags, ranks=self.ranks)
-
-    def size(self):
-        return self.output.stat().st_size if self.output.exists() else 0
-
-    def start(self, *flags, **options):
-        arguments = command(
-            "lockstep", *self.arguments, "--output", self.output, "--resume", *flags, ranks=self.ranks
-        )
-        return subprocess.Popen(
-            arguments,
-            stderr=subprocess.PIPE,
-            stdin=subprocess.DEVNULL,
-            text=True,
-            env=environment(),
-            **options,
-        )
-
-    def start_and_wait_for_results(self, *flags):
-        before = self.size()
-        process = self.start(*flags)
-        while self.size() <= before:
-            assert process.poll() is None, process.stderr.read()
-            time.sleep(0.002)
-        return process
-
-
-def ranks_of(mpirun):
-    """The process ids of its ranks, in rank order."""
-    children = Path(f"/proc/{mpirun.pid}/task/{mpirun.pid}/children").read_text().split()
-    ranks = {
-        Path(f"/proc/{pid}/environ").read_bytes().split(b"OMPI_COMM_WORLD_RANK=")[1][:1]: pid
-        for pid in children
-    }
-    return [int(ranks[rank]) for rank in sorted(ranks)]
+from checkpoint_files import copy_of, join_safetensors, split_safetensors
+from harness import FIXTURES, command, environment, error_of, generate, parse_jsonl, run, unnumbered
+from jobs import KILLS, Job, ranks_of
 
 
 def test_kills_at_random_moments_lose_and_repeat_nothing(tmp_path):
@@ -172,7 +100,10 @@ def test_resume_refuses_a_changed_job(tmp_path):
 
     job = Job(tmp_path, 5)
     job.output.write_bytes(results.split(b"\n", 1)[1])
-    assert 'line 1 should answer custom_id "0", but answers "1"' in job.refusal("--resume")
+    assert (
+        'line 1 should answer custom_id "0" of the input\'s line 1, but is {"custom_id": "1"'
+        in job.refusal("--resume")
+    )
 
 
 def test_resume_refuses_a_model_with_one_other_weight(tmp_path):
@@ -184,27 +115,58 @@ def test_resume_refuses_a_model_with_one_other_weight(tmp_path):
     assert "the model has changed" in job.refusal("--resume")
 
 
-def test_a_job_stored_in_version_1_resumes(tmp_path):
-    folder = shutil.copytree(FIXTURES / "resume-v1", tmp_path / "job")
+def test_resume_sees_a_changed_weight_in_a_model_of_any_size(tmp_path):
+    """The weights lie where evenly spaced samples of this sparse gigabyte would miss most of them."""
+    path = copy_of("gptj", tmp_path) / "model.safetensors"
+    header, data = split_safetensors(path)
+    header["spare"] = {"dtype": "U8", "shape": [2**30], "data_offsets": [len(data), len(data) + 2**30]}
+    join_safetensors(path, header, data)
+    middle = path.stat().st_size - len(data) // 2
+    os.truncate(path, path.stat().st_size + 2**30)
+    job = Job(tmp_path, 5, model=path.parent)
+    job.run()
+    with path.open("r+b") as weights:
+        weights.seek(middle)
+        weights.write(b"\x12\x34")
+    assert "the model has changed" in job.refusal("--resume")
+
+
+def finish_stored_job(tmp_path, sample, requests, *flags, status=0):
+    """The results, after checking that the lines which were whole are untouched."""
+    folder = copy_of(sample, tmp_path)
     kept = (folder / "results.jsonl").read_text().rsplit("\n", 1)[0]
-    arguments = ["--model", FIXTURES / "gptj", "--device", "cpu", "--dtype", "fp32", "--max-tokens", 4]
-    run(
-        "lockstep",
-        "generate",
-        *arguments,
-        "--input",
-        "requests.jsonl",
-        "--output",
-        "results.jsonl",
-        "--resume",
-        cwd=folder,
-    )
+    arguments = ["generate", "--model", FIXTURES / "gptj", "--device", "cpu", "--input", requests, *flags]
+    for _ in range(2):  # The second time, the state is of today's version.
+        run("lockstep", *arguments, "--output", "results.jsonl", "--resume", cwd=folder, status=status)
     assert (folder / "results.jsonl").read_text().startswith(kept)
-    assert [result["custom_id"] for result in parse_jsonl((folder / "results.jsonl").read_text())] == [
-        "a",
-        "b",
-        "c",
+    return parse_jsonl((folder / "results.jsonl").read_text())
+
+
+def test_a_job_stored_in_version_1_resumes(tmp_path):
+    results = finish_stored_job(tmp_path, "resume-v1", "requests.jsonl", "--dtype", "fp32", "--max-tokens", 4)
+    assert [result["custom_id"] for result in results] == ["a", "b", "c"]
+
+
+def test_it_keeps_that_versions_default_types_and_line_ends(tmp_path):
+    results = finish_stored_job(tmp_path, "resume-v1-defaults", "prompts.txt", "--logprobs", 0)
+    requests = [{"prompt": prompt, "logprobs": 0} for prompt in ("the rank", "a", "b", "the", "c")]
+    began_with = generate("gptj", requests, "--kv-dtype", "fp16", dtype="bf16")
+    assert unnumbered(results[2:]) == unnumbered(began_with[2:])
+    assert unnumbered(results[2:]) != unnumbered(generate("gptj", requests, dtype="auto")[2:])
+
+
+def test_a_job_stored_in_version_2_resumes_with_its_side_file_and_its_stamp(tmp_path):
+    waiting = [
+        line.split(" ", 3)[3]
+        for line in (FIXTURES / "resume-v2/results.jsonl.pending").read_text().splitlines()
     ]
+    results = finish_stored_job(
+        tmp_path, "resume-v2", "requests.jsonl", "--summary", "summary.json", status=3
+    )
+    assert [result["custom_id"] for result in results] == ["first", "slow", "waits", "bad"]
+    assert results[2:] == list(map(json.loads, waiting))
+    bodies = [result["response"]["body"] for result in results[:3]]
+    assert len({(body["created"], body["model"]) for body in bodies}) == 1
 
 
 def test_a_locked_output_is_left_alone(tmp_path):
@@ -222,8 +184,11 @@ def test_a_signal_saves_whole_lines_and_says_how_to_go_on(tmp_path, ranks, numbe
     process = job.start_and_wait_for_results()
     process.send_signal(number)
     log = process.communicate(timeout=30)[1]
-    assert process.returncode not in (0, 3)
-    saved = len(parse_jsonl(job.output.read_text()))
+    assert process.returncode == 4 if ranks == 1 else process.returncode not in (0, 3)
+    waiting = job.side_file.read_text().splitlines() if job.side_file.exists() else []
+    saved = len(
+        {*range(len(parse_jsonl(job.output.read_text()))), *(int(line.split()[1]) for line in waiting)}
+    )
     assert f"{saved} results are saved; run again with --resume" in log
 
 

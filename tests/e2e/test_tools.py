@@ -52,6 +52,17 @@ def test_a_stale_or_foreign_entry_is_a_miss(tmp_path, device, change):
     assert hits_and_misses(profile, device) == (0, 5)
 
 
+def test_tune_prints_only_the_entries_that_beat_the_default(tmp_path):
+    profile = tmp_path / "profile.json"
+    log = run("lockstep", "tune", *model_on("cpu"), "--step-tokens", 8, "--output", profile).stderr
+    entries = json.loads(profile.read_text())["entries"]
+    changed = [entry for entry in entries if entry["seconds"] < entry["default_seconds"]]
+    assert sorted(re.findall(r"(\S+) takes .* the default's speed", log)) == sorted(
+        e["choice"] for e in changed
+    )
+    assert f"{len(entries) - len(changed)} keep the default" in log
+
+
 def test_a_profile_stored_in_version_1_keeps_all_its_entries(tmp_path):
     profile = shutil.copy(FIXTURES / "profile-v1.json", tmp_path / "profile.json")
     stored = json.loads(profile.read_text())["entries"]

@@ -1,13 +1,19 @@
+#include <nlohmann/json.hpp>
+
 #include "fuzz.h"
-#include "job/request_line.h"
+#include "job/result_line.h"
 
 void lockstep::fuzz::run(std::string_view input) {
   static const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(LOCKSTEP_FIXTURES "/gptj");
-  LineReader lines{std::string(input)};
-  for (int64_t position = 0; const std::optional<Line> line = lines.next(); ++position) {
+  const RequestParser::Model model{tokenizer.get(), {tokenizer->size(), 128, false, true}, 0};
+  JobInput lines{std::string(input)};
+  while (const std::optional<InputLine> line = lines.next()) {
     for (const bool plain_text : {false, true}) {
-      const RequestParser parser({}, plain_text, tokenizer.get());
-      require(parser.parse(*line, position).label.custom_id == parser.custom_id(*line, position),
+      const Label label = RequestParser({}, plain_text, model).parse(*line).label;
+      if (label.error.empty()) continue;
+      const Json record = Json::parse(format_result(label, {}, {}).text, nullptr, false);
+      require(record.is_object(), "an error record is JSON, whatever its line held");
+      require(record["custom_id"] == Json::parse(line->custom_id),
               "--resume expects the id that the result gets");
     }
   }

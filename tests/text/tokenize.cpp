@@ -1,3 +1,4 @@
+// tokenize FOLDER --end-token prints the id of the end token, or null.
 // tokenize FOLDER reads texts from stdin, each a JSON string on its own line, and prints {"ids", "text"} for
 // each: its ids, and what they decode to. Times go to stderr. It serves the tests and
 // scripts/compare_tokenizers.py.
@@ -13,11 +14,17 @@
 using namespace lockstep;
 
 int main(int argc, char** argv) try {
-  if (argc != 2) fail("usage: tokenize FOLDER < TEXTS");
+  const bool wants_end_token = argc == 3 && std::string_view(argv[2]) == "--end-token";
+  if (argc != 2 && !wants_end_token) fail("usage: tokenize FOLDER < TEXTS, or tokenize FOLDER --end-token");
   const double start = now_seconds();
   const auto tokenizer = load_tokenizer(argv[1]);
   if (!tokenizer) fail("{} holds no tokenizer", argv[1]);
   const double load_seconds = now_seconds() - start;
+  if (wants_end_token) {
+    const std::optional<int32_t> end_token = tokenizer->end_token();
+    std::cout << (end_token ? std::to_string(*end_token) : "null") << "\n";
+    return 0;
+  }
 
   double encode_seconds = 0;
   double bytes = 0;

@@ -4,14 +4,13 @@
 #include "checkpoint/shards.h"
 #include "cli/run_flags.h"
 #include "commands.h"
-#include "core/error.h"
-#include "text/tokenizer.h"
 
 namespace lockstep {
 namespace {
 
 struct Arguments {
   std::string source;
+  std::string revision;
   std::string output_dir;
   std::string tokenizer;
   int64_t ranks = 1;
@@ -20,12 +19,13 @@ struct Arguments {
 
 void convert(Arguments& args) {
   ConvertOptions& options = args.options;
-  options.source = resolve_model(args.source, Fetch::Model);
+  options.source = resolve_model(args.source, Fetch::Model, args.revision);
   options.output_dir = args.output_dir;
   options.ranks = static_cast<int>(args.ranks);
   if (!args.tokenizer.empty()) {
-    options.tokenizer = resolve_model(args.tokenizer, Fetch::Tokenizer);
-    if (!load_tokenizer(*options.tokenizer)) fail("--tokenizer {}: found no tokenizer there", args.tokenizer);
+    options.tokenizer =
+        resolve_model(args.tokenizer, Fetch::Tokenizer, args.tokenizer == args.source ? args.revision : "");
+    options.tokenizer_name = args.tokenizer;
   }
   convert_checkpoint(options);
 }
@@ -39,6 +39,7 @@ void add_convert(Command& root) {
        "lockstep convert --ckpt-dir openai-community/gpt2 --output-dir models/gpt2 --n-inference-gpus 2"});
   command.text("--ckpt-dir", "M", "A checkpoint folder or a hub name", args->source,
                Command::Count::Required);
+  add_revision_flag(command, args->revision);
   command.text("--output-dir", "DIR", "The shards go to DIR/N-gpu", args->output_dir,
                Command::Count::Required);
   command.integer("--n-inference-gpus", "How many ranks to split it for (default 1)", args->ranks, 1,

@@ -60,7 +60,7 @@ int generate(World& world, Arguments& args) {
   const JobSummary summary = run_job(world, args.run, args.job);
   if (world.rank() != 0) return kExitDone;
   log::info("{}", summary.text());
-  return summary.errors > 0 ? kExitSomeRequestsFailed : kExitDone;
+  return summary.errors() > 0 ? kExitSomeRequestsFailed : kExitDone;
 }
 
 }  // namespace
@@ -76,7 +76,9 @@ void add_generate(Command& root) {
                  [args](const std::string& text) { args->job.prompt = text; });
   command.text("--input", "FILE", "JSON Lines; a .txt of one prompt a line; or - for standard input",
                args->job.input);
-  command.text("--output", "FILE", "JSON Lines, in input order (default: standard output)", args->job.output);
+  command.text("--output", "FILE",
+               "JSON Lines, in input order; - or, without mpirun, nothing for standard output",
+               args->job.output);
   command.flag("--resume", "Finish the output of a job that was cut short", args->resume);
   command.flag("--overwrite", "Replace the output if it exists", args->overwrite);
   command.option("--progress", "bar|lines|none", "Default: a bar on a terminal, else lines",

@@ -17,18 +17,17 @@ namespace lockstep {
 namespace cpu {
 namespace {
 
-// 16-bit weights halve the time of a decode step on any path. fp16 is kept only where bf16 is no faster.
-DType weight_type(const BackendOptions& options, const Kernels& kernels) {
-  const bool keep_fp16 =
-      options.stored_dtype == DType::F16 && !kernels.bf16_dot && &kernels != &kPortableKernels;
-  return options.dtype.value_or(keep_fp16 ? DType::F16 : DType::BF16);
+// 16-bit weights halve the time of a decode step. Only what is stored as bf16 runs as bf16, since rounding to
+// its 8 bits changes most greedy texts.
+DType weight_type(const BackendOptions& options) {
+  return options.dtype.value_or(options.stored_dtype == DType::BF16 ? DType::BF16 : DType::F16);
 }
 
 DType cache_type(const BackendOptions& options, DType dtype) {
   // Keys can be large and nearly equal: bf16's 8 bits add a quarter to pythia-70m's perplexity, and save no
-  // time.
-  if (!options.kv_type && !options.dtype && options.stored_dtype != DType::BF16) return DType::F16;
-  if (!options.kv_type) return dtype;
+  // time. A model stored as bf16 may need its range.
+  if (!options.kv_type)
+    return dtype == DType::BF16 && options.stored_dtype != DType::BF16 ? DType::F16 : dtype;
   if (options.kv_type == KvType::Fp8)
     fail("an fp8 cache needs a GPU; on the CPU, --kv-dtype takes fp32, fp16 or bf16");
   return dtype_of(*options.kv_type);
@@ -44,7 +43,7 @@ class CpuBackend final : public Backend {
  public:
   CpuBackend(const BackendOptions& options, const Kernels& kernels)
       : kernels_(kernels),
-        dtype_(weight_type(options, kernels)),
+        dtype_(weight_type(options)),
         cache_type_(cache_type(options, dtype_)),
         pool_(options.threads) {}
 

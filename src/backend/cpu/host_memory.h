@@ -1,17 +1,14 @@
 #pragma once
 
-#include <filesystem>
-
 #include "backend/backend.h"
+#include "core/resource_limits.h"
 
 namespace lockstep::cpu {
 
 // Committed only as it is touched, and in huge pages if it is large.
 Buffer allocate_host(int64_t bytes);
 
-// What this process can still take: the host's available memory, or less under a cgroup's limit.
-// `root` is where proc/ and sys/ are found.
-int64_t available_host_bytes(const std::filesystem::path& root = "/");
+using lockstep::available_host_bytes;
 
 // A separate block of memory for each thread.
 class ThreadScratch {

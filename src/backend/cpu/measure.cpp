@@ -7,6 +7,7 @@
 #include "backend/cpu/packing.h"
 #include "backend/cpu/processor.h"
 #include "core/philox.h"
+#include "core/resource_limits.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -90,7 +91,8 @@ class Trial {
 double read_bandwidth(const Kernels& kernels, ThreadPool& pool) {
   constexpr int64_t kPiece = 4 * kMebibyte;
   const int64_t wanted = std::max(512 * kMebibyte, 8 * last_level_cache_bytes());
-  const int64_t pieces = ceil_div(std::min(wanted, available_host_bytes() / 4) + 1, kPiece);
+  const int64_t room = std::min(available_host_bytes(), reservable_bytes());
+  const int64_t pieces = ceil_div(std::min(wanted, room / 4) + 1, kPiece);
   const Buffer memory = allocate_host(pieces * kPiece);
   pool.for_each(pieces, ThreadPool::kAlwaysShare,
                 [&](int64_t piece, int) { std::memset(memory.get() + piece * kPiece, 1, kPiece); });

@@ -1,0 +1,145 @@
+#include "job/job_input.h"
+
+#include <poll.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+#include <cerrno>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "job/request_outline.h"
+
+namespace lockstep {
+namespace {
+
+// In place of an id that cannot be read, where the position might be some other request's id.
+constexpr const char* kNoId = "null";
+
+uint64_t hash_on(uint64_t hash, std::string_view bytes) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), hash);
+}
+
+}  // namespace
+
+bool is_plain_text(const std::string& input_name) {
+  return input_name.ends_with(".txt") || input_name.ends_with(".TXT");
+}
+
+JobInput::JobInput(File file, Options options)
+    : file_(std::move(file)), options_(std::move(options)), plain_text_(is_plain_text(file_->path())) {
+  if (file_->is_regular()) {
+    start_ = ::lseek(file_->descriptor(), 0, SEEK_CUR);
+    if (start_ < 0) fail_errno("examine", file_->path().string());
+    survey();
+  }
+  lines_ = open_lines();
+}
+
+JobInput::JobInput(std::string json_lines) : text_(std::move(json_lines)) {
+  survey();
+  lines_ = open_lines();
+}
+
+LineReader JobInput::open_lines() {
+  if (!file_) return {bytes_of_text(text_), "the prompt", kLongestRequestLine};
+  return {file_->is_regular() ? checked_bytes(*file_) : [this] { return read_stream(); },
+          file_->path().string(), kLongestRequestLine, options_.line_ends};
+}
+
+ByteSource JobInput::checked_bytes(const File& file) {
+  return [this, next_block = bytes_of_file(file, start_), index = size_t{0}]() mutable {
+    std::string block = next_block();
+    const uint64_t hash = hash_on(0, block);
+    if (index == block_hashes_.size()) block_hashes_.push_back(hash);
+    if (hash != block_hashes_[index++]) {
+      fail(
+          "{} changed while the job ran. The results so far are for what it held at the start: put that back "
+          "and use --resume, or use --overwrite to start again",
+          file_->path().string());
+    }
+    return block;
+  };
+}
+
+std::string JobInput::read_stream() {
+  constexpr int kCancelCheckMilliseconds = 100;
+  std::string block(64 << 10, '\0');
+  while (!cancelled_) {
+    pollfd waiting{file_->descriptor(), POLLIN, 0};
+    if (::poll(&waiting, 1, kCancelCheckMilliseconds) == 0) continue;
+    const ssize_t count = ::read(file_->descriptor(), block.data(), block.size());
+    if (count >= 0) return block.substr(0, count);
+    if (errno != EINTR && errno != EAGAIN) fail_errno("read", file_->path().string());
+  }
+  return {};
+}
+
+void JobInput::survey() {
+  InputDigest digest;
+  may_give_ids_ = false;
+  for (LineReader lines = open_lines(); const std::optional<Line> line = lines.next(); ++digest.requests) {
+    if (digest.requests == 0) refuse_json_as_text(*line);
+    digest.text_hash = hash_on(digest.text_hash, line->too_long ? std::string_view() : line->text);
+    digest.numbered_hash = hash_on(digest.numbered_hash + line->number, line->text);
+    may_give_ids_ = may_give_ids_ || (!plain_text_ && !outline_request(line->text).custom_id.empty());
+  }
+  digest_ = digest;
+  if (!may_give_ids_) return;
+  LineReader lines = open_lines();
+  for (int64_t position = 0; std::optional<Line> line = lines.next(); ++position) {
+    const InputLine request = identify(std::move(*line), position);
+    if (request.custom_id != kNoId) repeat_finder_.add(request.custom_id, request.line.number);
+  }
+  count_repeats();
+}
+
+void JobInput::refuse_json_as_text(const Line& first) const {
+  if (!plain_text_ || !options_.may_refuse_json_as_text) return;
+  const bool is_request = first.text.starts_with('{') && outline_request(first.text).has_prompt;
+  if (is_request || is_json_object(first.text)) {
+    fail(
+        "{} is named .txt, which means one plain prompt a line, but line {} is JSON. If these are requests, "
+        "name the file .jsonl. If they are prompts, write each as {{\"prompt\": \"...\"}} in a .jsonl file",
+        file_->path().string(), first.number);
+  }
+}
+
+InputLine JobInput::identify(Line line, int64_t position) const {
+  RequestOutline outline = plain_text_ ? RequestOutline() : outline_request(line.text);
+  if (outline.custom_id.empty()) {
+    const bool position_is_its_own =
+        plain_text_ || !may_give_ids_ || (!outline.has_unreadable_id && is_json_object(line.text));
+    outline.custom_id = position_is_its_own ? fmt::format("\"{}\"", position) : kNoId;
+  }
+  return {std::move(line), position, std::move(outline.custom_id), outline.enveloped()};
+}
+
+std::optional<InputLine> JobInput::next() {
+  std::optional<Line> line = lines_->next();
+  if (!line || cancelled_) return std::nullopt;
+  InputLine request = identify(std::move(*line), position_++);
+  if (digest_) return request;
+  if (request.position == 0) refuse_json_as_text(request.line);
+  if (request.custom_id != kNoId) repeat_finder_.add(request.custom_id, request.line.number);
+  return request;
+}
+
+void JobInput::count_repeats() {
+  repeats_ = repeat_finder_.finish();
+  if (repeats_.count == 0) return;
+  log::warn("{} request(s) repeat an id, so tell their results apart by \"line\". The first: {}",
+            repeats_.count, repeats_.first);
+}
+
+void JobInput::finish() {
+  if (!digest_) return count_repeats();
+  if (!file_) return;
+  // An editor saves by putting a new file under the old name.
+  std::optional<File> replacement;
+  if (std::filesystem::is_regular_file(file_->path())) replacement = File::open_for_reading(file_->path());
+  const ByteSource next_block = checked_bytes(replacement ? *replacement : *file_);
+  while (!next_block().empty()) continue;
+}
+
+}  // namespace lockstep

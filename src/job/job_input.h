@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+
+#include "job/line_reader.h"
+#include "job/repeated_ids.h"
+
+namespace lockstep {
+
+inline constexpr int64_t kLongestRequestLine = 16 << 20;
+
+// A line of the input, with the names by which its result is joined to it.
+struct InputLine {
+  Line line;
+  int64_t position = 0;    // Among the job's requests, from 0.
+  std::string custom_id;   // As JSON.
+  bool enveloped = false;  // It came in the OpenAI Batch envelope.
+};
+
+struct InputDigest {
+  int64_t requests = 0;
+  uint64_t text_hash = 0;      // Of the requests' lines, however they end.
+  uint64_t numbered_hash = 0;  // Of their numbers too, which results hold.
+};
+
+bool is_plain_text(const std::string& input_name);
+
+// A job's requests. A regular file is read through at once, and all that is read from it later is checked
+// against that first reading. Anything else is a stream, which is read as the job goes.
+class JobInput {
+ public:
+  struct Options {
+    LineEnds line_ends = LineEnds::Usual;
+    std::filesystem::path temporary_folder;
+    bool may_refuse_json_as_text = true;
+  };
+  JobInput(File file, Options options);
+  explicit JobInput(std::string json_lines);
+  JobInput(const JobInput&) = delete;
+
+  const std::optional<InputDigest>& digest() const { return digest_; }  // A stream has none.
+
+  // Nothing at the end, or soon after cancel(). Throws, and gives no altered line, if the file has changed.
+  std::optional<InputLine> next();
+  void cancel() { cancelled_ = true; }  // From any thread.
+
+  // Call it once all is read. Throws if the file that has the input's name is no longer what was read.
+  void finish();
+  // Known from the start, or for a stream after finish().
+  const Repeats& repeats() const { return repeats_; }
+
+ private:
+  LineReader open_lines();
+  ByteSource checked_bytes(const File& file);
+  std::string read_stream();
+  void survey();
+  void refuse_json_as_text(const Line& first) const;
+  InputLine identify(Line line, int64_t position) const;
+  void count_repeats();
+
+  std::optional<File> file_;
+  std::string text_;  // In place of a file.
+  Options options_;
+  bool plain_text_ = false;
+  int64_t start_ = 0;                   // Standard input may have been read in part.
+  std::vector<uint64_t> block_hashes_;  // From the first reading; the last is of the empty block at the end.
+  std::optional<InputDigest> digest_;
+  bool may_give_ids_ = true;
+  RepeatFinder repeat_finder_{options_.temporary_folder};
+  Repeats repeats_;
+  std::optional<LineReader> lines_;
+  int64_t position_ = 0;
+  std::atomic<bool> cancelled_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,188 @@
+#include "job/job_leader.h"
+
+#include <ctime>
+#include <fstream>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "job/job_identity.h"
+#include "job/replicas.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Reading stops while this many batches of results wait for the writer's thread.
+constexpr int64_t kBatchesUnwritten = 4;
+
+// getrusage() would count the peak of the process that started this one, too.
+int64_t peak_resident_bytes() {
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") continue;
+  int64_t kibibytes = 0;
+  status >> kibibytes;
+  return kibibytes * 1024;
+}
+
+bool same_file(const std::string& a, const std::string& b) {
+  if (a.empty() || b.empty()) return false;
+  if (!fs::exists(a)) return fs::weakly_canonical(fs::absolute(a)) == fs::weakly_canonical(fs::absolute(b));
+  return fs::is_regular_file(a) && fs::exists(b) && fs::equivalent(a, b);
+}
+
+void check_distinct(const JobOptions& job, const std::string& output) {
+  const auto beside_output = [&](const char* suffix) { return output.empty() ? "" : output + suffix; };
+  const std::pair<const char*, std::string> files[] = {
+      {"--input", job.input == "-" ? "/dev/stdin" : job.input},
+      {"--output", output},
+      {"--summary", job.summary},
+      {"the output's resume state", beside_output(kStateSuffix)},
+      {"the output's side file", beside_output(kPendingSuffix)}};
+  for (const auto* a = files; a != std::end(files); ++a) {
+    for (const auto* b = a + 1; b != std::end(files); ++b) {
+      if (same_file(a->second, b->second))
+        fail_usage("{} and {} are the same file, {}", a->first, b->first, b->second);
+    }
+  }
+}
+
+// Deals up to `most` requests while there is room for them, and returns how many. An idle engine waits a
+// little for the reader, so that its first step is full; but not for a stream that has already given it
+// something to do.
+int64_t feed(RequestReader& reader, Dealer& dealer, int64_t most, bool idle, bool stream) {
+  int64_t dealt = 0;
+  for (; dealer.has_room() && dealt < most; ++dealt) {
+    const bool patient = idle && (!stream || dealer.all_answered());
+    std::optional<RequestReader::Item> item = reader.take(patient ? 0.02 : 0);
+    if (!item) break;
+    dealer.deal(std::move(*item));
+    idle = idle && !stream;
+  }
+  return dealt;
+}
+
+}  // namespace
+
+JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : world_(world), job_(job) {
+  std::optional<File> input;
+  if (!job.prompt) input = job.input == "-" ? File::standard_input() : File::open_for_reading(job.input);
+  const std::string output = job.output == "-" ? "" : job.output;
+  check_distinct(job, output);
+  if (job.if_exists == IfExists::Resume && input && !input->is_regular()) {
+    fail_usage("--resume needs --input to name an ordinary file, to check that it has not changed");
+  }
+  output_.emplace(output, job.if_exists);
+  if (!job.summary.empty()) summary_file_.emplace(job.summary);
+
+  state_.stamp = {std::time(nullptr), run.model.empty() ? run.preset : run.model};
+  const std::optional<ResumeState>& earlier = output_->earlier();
+  if (earlier) {
+    keep_types(earlier->job, run);
+    state_.line_ends = earlier->line_ends;
+    state_.stamp.created = earlier->stamp.created;
+    if (!earlier->stamp.model.empty()) state_.stamp.model = earlier->stamp.model;
+  }
+  if (input) {
+    input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier});
+  } else {
+    input_.emplace(fmt::format("{{\"prompt\": {}}}", quote_json(*job.prompt)));
+  }
+  summary_.repeats = input_->repeats();
+  rescue_.emplace(world.watchdog(), [this] { return rescue(); });
+}
+
+JobStamp JobLeader::review(Session& session) {
+  if (!output_->resumable()) return state_.stamp;
+  state_.job = identify_job(session, job_, input_->digest());
+  const std::optional<ResumeState>& earlier = output_->earlier();
+  kept_ = output_->review(earlier && earlier->version == 1
+                              ? as_in_version_1(state_.job, earlier->job, session, job_, *input_->digest())
+                              : state_.job,
+                          *input_);
+  return state_.stamp;
+}
+
+void JobLeader::lead(Session& session, Engine& engine, const RequestParser& parser) {
+  const int64_t written = kept_.results;
+  PendingResults pending = output_->begin(state_, kept_);
+  if (kept_.results > 0) log::info("resuming after {} results", kept_.results);
+  {
+    const std::lock_guard lock(mutex_);
+    if (summary_file_) summary_file_->clear();
+    summary_.resumed = kept_.results;
+    summary_.resumed_errors = kept_.errors;
+    summary_.device_memory_bytes = session.backend().is_gpu() ? session.memory_plan().total_bytes() : 0;
+    start_ = now_seconds();
+    writer_.emplace(*output_, std::move(pending), ResultFormat{state_.stamp, session.tokenizer()}, written);
+  }
+  try {
+    answer_all(session, engine, parser);
+  } catch (...) {
+    const std::lock_guard lock(mutex_);
+    writer_.reset();  // Its thread saves what is finished, and needs the session's tokenizer to do so.
+    throw;
+  }
+  writer_->finish();
+}
+
+void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser& parser) {
+  const std::optional<InputDigest>& digest = input_->digest();
+  const int64_t most_unwritten =
+      kBatchesUnwritten * session.memory_plan().scheduler.limits.runs * session.layout().sizes().replicas;
+  RequestReader reader(*input_, parser, std::move(kept_.answered));
+  Dealer dealer(session, engine, *writer_);
+  Progress progress(job_.progress, kept_.results, digest ? std::optional(digest->requests) : std::nullopt);
+  const auto note_stats = [&] {
+    const std::lock_guard lock(mutex_);
+    summary_.engine = dealer.stats();
+  };
+  while (!reader.exhausted() || !dealer.all_answered()) {
+    const int64_t dealt = feed(reader, dealer, most_unwritten - writer_->backlog(), engine.idle(), !digest);
+    if (engine.idle() && dealt == 0) {
+      world_.check_peers();
+      std::this_thread::sleep_for(std::chrono::microseconds(500));
+    }
+    engine.step();
+    dealer.exchange();
+    writer_->submit();
+    note_stats();
+    if (progress.due()) progress.show(writer_->finished().results, summary_.engine.generated_tokens);
+  }
+  dealer.dismiss();
+  note_stats();
+}
+
+JobSummary JobLeader::summarize() const {
+  JobSummary summary = summary_;
+  if (writer_) summary.this_run = writer_->finished();
+  if (start_) summary.seconds = now_seconds() - *start_;
+  summary.peak_memory_bytes = peak_resident_bytes();
+  return summary;
+}
+
+JobSummary JobLeader::finish() {
+  JobSummary summary = summarize();
+  input_->finish();
+  output_->sync();
+  rescue_.reset();
+  summary.finished = true;
+  summary.repeats = input_->repeats();
+  if (summary_file_) summary_file_->write(summary);
+  return summary;
+}
+
+std::string JobLeader::rescue() {
+  mutex_.lock();  // For good: the process is about to end, and the main thread must not go on meanwhile.
+  try {
+    const std::string saved = writer_ ? fmt::format("{} results are saved", writer_->stop()) : "";
+    if (summary_file_) summary_file_->write(summarize());
+    const bool can_resume = writer_ && output_->resumable() && input_->digest();
+    return saved + (can_resume ? "; run again with --resume to finish" : "");
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace lockstep

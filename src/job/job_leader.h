@@ -1,0 +1,45 @@
+#pragma once
+
+#include <mutex>
+
+#include "engine/session.h"
+#include "job/job.h"
+
+namespace lockstep {
+
+// Rank 0's part in a job: it alone touches the input, the output and the summary. Call its functions in
+// order.
+class JobLeader {
+ public:
+  // Opens the files before the model is opened, so that a mistake in them shows at once. Sets the types in
+  // `run` that a resumed job must keep.
+  JobLeader(World& world, const JobOptions& job, RunOptions& run);
+
+  // Checks what earlier runs have left against this one.
+  JobStamp review(Session& session);
+  // Deals out the requests, and returns once every result is in the output.
+  void lead(Session& session, Engine& engine, const RequestParser& parser);
+  // Throws unless the input is still the one that the job began with, and the output is whole.
+  JobSummary finish();
+
+ private:
+  void answer_all(Session& session, Engine& engine, const RequestParser& parser);
+  JobSummary summarize() const;
+  std::string rescue();
+
+  World& world_;
+  const JobOptions& job_;
+  std::optional<ResultFile> output_;
+  std::optional<JobInput> input_;
+  std::optional<SummaryFile> summary_file_;
+  ResumeState state_;
+  KeptResults kept_;
+
+  std::mutex mutex_;  // Over what follows, which the watchdog's thread reads in rescue().
+  JobSummary summary_;
+  std::optional<double> start_;
+  std::optional<ResultWriter> writer_;
+  std::optional<Watchdog::Rescue> rescue_;
+};
+
+}  // namespace lockstep

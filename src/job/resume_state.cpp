@@ -1,0 +1,65 @@
+#include "job/resume_state.h"
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kFormat = "lockstep-resume";
+constexpr int64_t kLargestState = 16 << 20;
+
+}  // namespace
+
+ResumeState read_resume_state(const std::filesystem::path& path) {
+  const Json json = read_json_file(path, kLargestState);
+  if (!json.is_object() || json.value("format", Json()) != kFormat)
+    fail(R"({} is no resume state: expected "format": "{}")", path.string(), kFormat);
+  const Json version = json.value("version", Json());
+  if (version != 1 && version != ResumeState::kVersion) {
+    fail("{} has version {}; this Lockstep reads versions 1 to {}", path.string(), describe(version),
+         ResumeState::kVersion);
+  }
+  try {
+    ResumeState state{version, json.at("job")};
+    if (state.version == 1) {
+      using std::chrono::system_clock;
+      state.stamp.created = system_clock::to_time_t(std::chrono::time_point_cast<system_clock::duration>(
+          std::chrono::file_clock::to_sys(std::filesystem::last_write_time(path))));
+    } else {
+      state.stamp = {json.at("created"), json.at("model")};
+    }
+    if (state.version == 1 || json.at("every_cr_ends_a_line").get<bool>())
+      state.line_ends = LineEnds::EveryReturn;
+    return state;
+  } catch (const Json::exception& error) {
+    const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
+    fail("{} is damaged: {}", path.string(), reason.substr(reason.find(' ') + 1));
+  }
+}
+
+void write_resume_state(const std::filesystem::path& path, const ResumeState& state) {
+  const Json json = {
+      {"format", kFormat},          {"version", state.version},
+      {"job", state.job},           {"created", state.stamp.created},
+      {"model", state.stamp.model}, {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
+  replace_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+std::string first_change(const JobIdentity& before, const JobIdentity& now) {
+  for (const JobIdentity* either : {&before, &now}) {
+    for (const auto& entry : *either) {
+      const auto shown = [&](const JobIdentity& job) {
+        return job.contains(entry.first) ? job.at(entry.first) : "not set";
+      };
+      if (shown(before) == shown(now)) continue;
+      return fmt::format("{} has changed. It was {}, and is now {}", excerpt(entry.first),
+                         excerpt(shown(before)), excerpt(shown(now)));
+    }
+  }
+  return "";
+}
+
+}  // namespace lockstep

@@ -17,6 +17,8 @@ class BeamSearch final : public Generation {
     beams_.push_back({start_, 0, add_sequence(0, width_)});
   }
 
+  int64_t unfinished_sequences() const override { return width_; }
+
  private:
   struct Beam {
     Hypothesis hypothesis;

@@ -49,6 +49,13 @@ int64_t Engine::queue_length() const { return scheduler_.options().limits.runs +
 
 bool Engine::wants_requests() const { return scheduler_.waiting() < queue_length(); }
 
+int64_t Engine::unfinished_sequences() const {
+  int64_t count = 0;
+  for (const auto& [id, active] : active_)
+    count += std::max<int64_t>(active.generation->unfinished_sequences(), 1);
+  return count;
+}
+
 void Engine::step() {
   if (idle()) {
     runner_.keep_alive();

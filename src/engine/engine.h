@@ -36,6 +36,8 @@ class Engine {
   int64_t queue_length() const;
   // Whether more requests would help to fill the batch.
   bool wants_requests() const;
+  // Of the open requests: samples that have not ended, and beams. A request that only scores counts as one.
+  int64_t unfinished_sequences() const;
   bool idle() const { return active_.empty() && in_flight_.empty(); }
   // Runs one step. While idle it only tells the other ranks that this one is alive, so call it now and then.
   void step();

@@ -39,6 +39,7 @@ class Generation {
   void answer(const Ticket& ticket, const Candidate& result, std::span<const Candidate> alternatives);
 
   bool done() const;
+  virtual int64_t unfinished_sequences() const = 0;
   Result take_result();
 
  protected:

@@ -20,6 +20,8 @@ class Sampling final : public Generation {
     unfinished_ = start_.finished() ? 0 : decoding().n;
   }
 
+  int64_t unfinished_sequences() const override { return unfinished_; }
+
  private:
   struct Sample {
     Hypothesis hypothesis;

@@ -45,15 +45,20 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   world.on_first_rank([&] { stamp = leader->review(session); });
   share(world, stamp.created, stamp.model);
 
-  session.run([&](Engine& engine) {
-    if (leader) {
-      leader->lead(session, engine, parser);
-    } else {
-      serve_dealer(world, session, engine, parser, {stamp, session.tokenizer()});
-    }
-  });
   JobSummary summary;
-  world.on_first_rank([&] { summary = leader->finish(); });
+  try {
+    session.run([&](Engine& engine) {
+      if (leader) {
+        leader->lead(session, engine, parser);
+      } else {
+        serve_dealer(world, session, engine, parser, {stamp, session.tokenizer()});
+      }
+    });
+    world.on_first_rank([&] { summary = leader->finish(); });
+  } catch (...) {
+    if (leader) leader->abandon();
+    throw;
+  }
   return summary;
 }
 

@@ -36,7 +36,8 @@ void check_distinct(const JobOptions& job, const std::string& output) {
   const auto beside_output = [&](const char* suffix) { return output.empty() ? "" : output + suffix; };
   const std::pair<const char*, std::string> files[] = {
       {"--input", job.input == "-" ? "/dev/stdin" : job.input},
-      {"--output", output},
+      // A summary that is sent to /dev/stdout is added to the results, and replaces nothing.
+      {"--output", output.empty() && !names_a_descriptor(job.summary) ? "/dev/stdout" : output},
       {"--summary", job.summary},
       {"the output's resume state", beside_output(kStateSuffix)},
       {"the output's side file", beside_output(kPendingSuffix)}};
@@ -101,30 +102,28 @@ JobStamp JobLeader::review(Session& session) {
                               ? as_in_version_1(state_.job, earlier->job, session, job_, *input_->digest())
                               : state_.job,
                           *input_);
+  // Resuming destroys nothing, and may take long, so it is done while no rank waits for a step.
+  if (earlier) pending_ = output_->begin(state_, kept_);
   return state_.stamp;
 }
 
 void JobLeader::lead(Session& session, Engine& engine, const RequestParser& parser) {
-  const int64_t written = kept_.results;
-  PendingResults pending = output_->begin(state_, kept_);
+  if (!pending_) pending_ = output_->begin(state_, kept_);
   if (kept_.results > 0) log::info("resuming after {} results", kept_.results);
   {
     const std::lock_guard lock(mutex_);
-    if (summary_file_) summary_file_->clear();
     summary_.resumed = kept_.results;
     summary_.resumed_errors = kept_.errors;
     summary_.device_memory_bytes = session.backend().is_gpu() ? session.memory_plan().total_bytes() : 0;
     start_ = now_seconds();
-    writer_.emplace(*output_, std::move(pending), ResultFormat{state_.stamp, session.tokenizer()}, written);
+    const int64_t written = kept_.results - pending_->count();
+    writer_.emplace(*output_, std::move(*pending_), ResultFormat{state_.stamp, session.tokenizer()}, written);
   }
-  try {
-    answer_all(session, engine, parser);
-  } catch (...) {
-    const std::lock_guard lock(mutex_);
-    writer_.reset();  // Its thread saves what is finished, and needs the session's tokenizer to do so.
-    throw;
-  }
-  writer_->finish();
+  answer_all(session, engine, parser);
+}
+
+void JobLeader::abandon() {
+  if (writer_) writer_->close();
 }
 
 void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser& parser) {
@@ -163,6 +162,7 @@ JobSummary JobLeader::summarize() const {
 }
 
 JobSummary JobLeader::finish() {
+  writer_->finish();
   JobSummary summary = summarize();
   input_->finish();
   output_->sync();

@@ -17,10 +17,13 @@ class JobLeader {
 
   // Checks what earlier runs have left against this one.
   JobStamp review(Session& session);
-  // Deals out the requests, and returns once every result is in the output.
+  // Deals out the requests, and returns once each has its result.
   void lead(Session& session, Engine& engine, const RequestParser& parser);
-  // Throws unless the input is still the one that the job began with, and the output is whole.
+  // Waits until all results are written. Throws unless the input is still the one that the job began with,
+  // and the output is whole.
   JobSummary finish();
+  // After a failure, and before the session ends: saves what is finished.
+  void abandon();
 
  private:
   void answer_all(Session& session, Engine& engine, const RequestParser& parser);
@@ -34,6 +37,7 @@ class JobLeader {
   std::optional<SummaryFile> summary_file_;
   ResumeState state_;
   KeptResults kept_;
+  std::optional<PendingResults> pending_;  // Until the writer takes it.
 
   std::mutex mutex_;  // Over what follows, which the watchdog's thread reads in rescue().
   JobSummary summary_;

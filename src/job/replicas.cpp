@@ -11,8 +11,15 @@ namespace {
 constexpr double kHeartbeatSeconds = 0.2;
 
 // To a replica: a Word; with Request, its InputLine.
-// From one: a Word and its EngineStats, then any number of ResultLines.
+// From one: a Word, its EngineStats and how many of its sequences have ended, then any number of ResultLines.
 enum class Word : char { Alive, Request, Goodbye };
+
+int64_t count_sequences(const ParsedLine& parsed) {
+  int64_t count = 0;
+  for (const Request& request : parsed.requests)
+    count += std::max(request.decoding.n, request.decoding.beam_width);
+  return count;
+}
 
 // Calls `done` once every prompt of the line has its result.
 void submit_line(Engine& engine, ParsedLine parsed, std::function<void(Label, std::vector<Result>)> done) {
@@ -76,46 +83,39 @@ Dealer::Dealer(Session& session, Engine& engine, ResultWriter& writer)
 }
 
 bool Dealer::has_room() const {
-  return std::ranges::min_element(replicas_, {}, &Replica::load)->load < full_load_;
+  return std::ranges::min_element(replicas_, {}, &Replica::load)->load() < full_load_;
 }
 
 void Dealer::deal(RequestReader::Item item) {
   const InputLine& input = item.input;
-  const std::vector<Request>& requests = item.parsed.requests;
-  if (requests.empty()) return writer_.add(std::move(item.parsed.label), {});
+  if (item.parsed.requests.empty()) return writer_.add(std::move(item.parsed.label), {});
   Replica& replica = *std::ranges::min_element(replicas_, {}, &Replica::load);
-  const int64_t sequences =
-      std::ssize(requests) * std::max(requests[0].decoding.n, requests[0].decoding.beam_width);
-  replica.load += sequences;
-  places_[input.position] = {&replica, sequences};
+  replica.dealt += count_sequences(item.parsed);
+  ++unanswered_;
   if (replica.link) {
     replica.link->send(wire::pack(Word::Request, input.position, input.line.number, input.line.text,
                                   input.custom_id, input.enveloped));
     return;
   }
   submit_line(engine_, std::move(item.parsed), [this](Label label, std::vector<Result> results) {
-    answered(label.position);
+    --unanswered_;
     writer_.add(std::move(label), std::move(results));
   });
 }
 
-void Dealer::answered(int64_t position) {
-  const Place place = places_.extract(position).mapped();
-  place.replica->load -= place.sequences;
-}
-
 void Dealer::exchange() {
+  replicas_[0].ended = replicas_[0].dealt - engine_.unfinished_sequences();
   for (Replica& replica : replicas_) {
     while (replica.link) {
       const std::optional<std::string> message = replica.link->poll();
       if (!message) break;
       std::string_view rest = *message;
       Word word{};
-      wire::unpack(rest, word, replica.stats);
+      wire::unpack(rest, word, replica.stats, replica.ended);
       while (!rest.empty()) {
         ResultLine line;
         wire::unpack(rest, line.position, line.text, line.failed, line.prompt_tokens, line.completion_tokens);
-        answered(line.position);
+        --unanswered_;
         writer_.add(std::move(line));
       }
       if (word == Word::Goodbye) replica.link.reset();
@@ -154,6 +154,10 @@ void serve_dealer(World& world, Session& session, Engine& engine, const RequestP
   // Rank 0 gives up first, so that one message is printed.
   const double limit = session.options().watchdog_seconds;
   ReplicaLink link(session.layout().replicas(), 0, limit > 0 ? limit + 3 : 0);
+  int64_t sequences = 0;
+  const auto report = [&](Word word) {
+    return wire::pack(word, engine.stats(), sequences - engine.unfinished_sequences());
+  };
   std::string results;
   for (;;) {
     while (const std::optional<std::string> message = link.poll()) {
@@ -161,14 +165,16 @@ void serve_dealer(World& world, Session& session, Engine& engine, const RequestP
       Word word{};
       wire::unpack(rest, word);
       if (word == Word::Goodbye) {
-        link.send(wire::pack(Word::Goodbye, engine.stats()));
+        link.send(report(Word::Goodbye));
         return;
       }
       if (word != Word::Request) continue;
       InputLine input;
       wire::unpack(rest, input.position, input.line.number, input.line.text, input.custom_id,
                    input.enveloped);
-      submit_line(engine, parser.parse(input), [&](const Label& label, const std::vector<Result>& answers) {
+      ParsedLine parsed = parser.parse(input);
+      sequences += count_sequences(parsed);
+      submit_line(engine, std::move(parsed), [&](const Label& label, const std::vector<Result>& answers) {
         const ResultLine out = format_result(label, answers, format);
         results += wire::pack(out.position, out.text, out.failed, out.prompt_tokens, out.completion_tokens);
       });
@@ -178,8 +184,7 @@ void serve_dealer(World& world, Session& session, Engine& engine, const RequestP
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     engine.step();
-    if (!results.empty() || link.overdue())
-      link.send(wire::pack(Word::Alive, engine.stats()) + std::exchange(results, {}));
+    if (!results.empty() || link.overdue()) link.send(report(Word::Alive) + std::exchange(results, {}));
   }
 }
 

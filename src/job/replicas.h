@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "engine/session.h"
 #include "job/request_reader.h"
 #include "job/result_writer.h"
@@ -35,8 +33,8 @@ class Dealer {
 
   bool has_room() const;
   void deal(RequestReader::Item item);  // To the replica with the least to do.
-  void exchange();                      // Takes in the other replicas' results.
-  bool all_answered() const { return places_.empty(); }
+  void exchange();                      // Takes in the other replicas' results, and notes what each has left.
+  bool all_answered() const { return unanswered_ == 0; }
   void dismiss();
 
   EngineStats stats() const;  // Summed.
@@ -44,21 +42,20 @@ class Dealer {
  private:
   struct Replica {
     std::optional<ReplicaLink> link;  // None for rank 0's own.
-    int64_t load = 0;                 // Sequences dealt and not yet answered.
+    // Sequences, not lines, since one slow sample keeps its whole line open but takes one place in the batch.
+    int64_t dealt = 0;
+    int64_t ended = 0;
     EngineStats stats;
+
+    int64_t load() const { return dealt - ended; }
   };
-  struct Place {
-    Replica* replica = nullptr;
-    int64_t sequences = 0;
-  };
-  void answered(int64_t position);
 
   Engine& engine_;
   ResultWriter& writer_;
   int64_t full_load_;
   bool dismissed_ = false;
   std::vector<Replica> replicas_;
-  std::unordered_map<int64_t, Place> places_;  // By request position.
+  int64_t unanswered_ = 0;  // Lines.
 };
 
 // On the first rank of every other replica: answers what is dealt until it is dismissed.

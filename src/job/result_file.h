@@ -27,8 +27,8 @@ class ResultFile {
 
   // Checks that job against `identity`, and its written results against `input`, which it advances past them.
   KeptResults review(const JobIdentity& identity, JobInput& input);
-  // Drops all that review() did not keep, and adds to `kept` the results that waited. Call it only once the
-  // job is sure to start.
+  // Drops all that review() did not keep, and adds to `kept` the results that waited. For a new job, call it
+  // only once that is sure to start.
   PendingResults begin(const ResumeState& state, KeptResults& kept);
 
   void append(std::string_view lines);

@@ -24,7 +24,7 @@ struct Finished {
 class ResultWriter {
  public:
   ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, int64_t first_position);
-  ~ResultWriter();  // Saves what it can.
+  ~ResultWriter();
 
   void add(Label label, std::vector<Result> results);
   void add(ResultLine line);
@@ -32,6 +32,8 @@ class ResultWriter {
   void submit();
   // Call it when every request has its result. Returns once all are in the output, and synced.
   void finish();
+  // For a job that has failed. Returns once what can be saved is, and the tokenizer is no longer used.
+  void close();
   // From any thread, for a process about to end. Saves what was submitted and then writes no more, so no line
   // is torn. Returns how many results are saved, those of earlier runs too. Throws if a write has failed.
   int64_t stop();
@@ -45,7 +47,6 @@ class ResultWriter {
     std::vector<std::pair<Label, std::vector<Result>>> results;
     std::vector<ResultLine> lines;
   };
-  void close();
   void work();
   void accept(ResultLine line);
   void write_ready();

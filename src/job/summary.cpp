@@ -37,9 +37,6 @@ SummaryFile::SummaryFile(const std::filesystem::path& path)
     fail("--summary {} exists, and is not an earlier summary. Remove it, or name another file",
          path.string());
   }
-}
-
-void SummaryFile::clear() const {
   if (replaces_) file_.truncate(0);
 }
 

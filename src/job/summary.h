@@ -26,11 +26,10 @@ struct JobSummary {
 // The file that --summary names.
 class SummaryFile {
  public:
-  // Refuses a file that holds anything but an earlier summary, and changes nothing yet.
+  // Refuses a file that holds anything but an earlier summary. It empties that, so that a job which fails or
+  // is killed leaves no earlier success behind.
   explicit SummaryFile(const std::filesystem::path& path);
 
-  // So that a job which is killed does not leave an earlier one's success behind.
-  void clear() const;
   void write(const JobSummary& summary) const;
 
  private:

@@ -38,10 +38,12 @@ void refuse_unconnected_copies() {
         "srun --mpi=pmix, or with the mpirun of the MPI that Lockstep was built with",
         number_of("PMI_SIZE"));
   }
-  if (!started_by_launcher() && is_one_of_several_slurm_tasks()) {
+  if (!is_set("PMI_SIZE") && is_one_of_several_slurm_tasks()) {
     fail(
-        "this is task {} of several that Slurm started without MPI, so each would run the whole job. Start "
-        "them with srun --mpi=pmix or mpirun. If each task has a job of its own, unset SLURM_PROCID",
+        "this is task {} of several that Slurm started, but MPI does not connect them, so each would run the "
+        "whole job. Start "
+        "them with srun --mpi=pmix, if this MPI supports it, or with mpirun. If each task has a job of its "
+        "own, unset SLURM_PROCID",
         number_of("SLURM_PROCID"));
   }
 }

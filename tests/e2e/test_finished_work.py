@@ -224,3 +224,46 @@ def test_a_full_pipe_that_does_not_block_is_waited_for(tmp_path):
         assert results.read() == job.unbroken()
     process.communicate(timeout=30)
     assert process.returncode == 3
+
+
+@pytest.mark.parametrize(("ranks", "flags"), [(1, []), (2, ["--dp", 2])])
+def test_one_slow_sample_does_not_hold_the_places_of_its_whole_line(tmp_path, ranks, flags):
+    # After a 7 the favourite is banned, and the next best ends the output. So only the last prompt goes on.
+    prompts = [[7]] * 39 + [[8]]
+    forced = {"logit_bias": {"5": 100, "6": 50}, "stop_token_ids": [6], "bad_words": [[7, 5]]}
+    straggler = {**ENDLESS, "max_tokens": 800_000, "prompt": prompts, **forced}
+    job = mamba_job(
+        tmp_path,
+        50,
+        {0: straggler, 1: straggler},
+        ranks=ranks,
+        flags=[*flags, "--max-batch", 4],
+        logprobs=None,
+    )
+    stop(wait_until(lambda: len(waiting_positions(job)) == 48, job.start()))
+    assert job.size() == 0
+
+
+def test_a_slow_reader_of_the_last_results_is_no_stall(tmp_path):
+    job = mamba_job(tmp_path, 5, {4: slow(3000)}, ranks=2)
+    os.mkfifo(job.output)
+    arguments = command("lockstep", *job.arguments, "--output", job.output, "--watchdog", 1.5, ranks=2)
+    with subprocess.Popen(arguments, env=environment()) as process, job.output.open("rb") as results:
+        start = b"".join(results.readline() for _ in range(4)) + results.read(1)
+        time.sleep(5.5)
+        assert start + results.read() == job.unbroken()
+    assert process.returncode == 3
+
+
+def test_a_summary_never_replaces_redirected_results(tmp_path):
+    job = Job(tmp_path, 5)
+    with job.output.open("w") as output:
+        arguments = command("lockstep", *job.arguments, "--summary", job.output)
+        assert subprocess.run(arguments, stdout=output, env=environment()).returncode == 2
+
+
+def test_a_job_that_fails_leaves_no_earlier_success_in_its_summary(tmp_path):
+    job = Job(tmp_path, 5, flags=["--summary", tmp_path / "summary.json"])
+    job.run()
+    assert "does not fit" in job.refusal("--overwrite", "--memory-limit", 1)
+    assert (tmp_path / "summary.json").read_text() == ""

@@ -21,8 +21,13 @@ def tokens_in(done):
 
 @pytest.mark.parametrize(
     "env",
-    [SECOND_TASK, {**BATCH_SCRIPT, **STEP}, {"PMI_RANK": 0, "PMI_SIZE": 2}],
-    ids=["second-task", "first-task", "launcher-of-another-mpi"],
+    [
+        SECOND_TASK,
+        {**BATCH_SCRIPT, **STEP},
+        {"PMI_RANK": 0, "PMI_SIZE": 2},
+        {**SECOND_TASK, "PMIX_RANK": 1, "OMPI_MCA_ess_singleton_isolated": 1},
+    ],
+    ids=["second-task", "first-task", "launcher-of-another-mpi", "pmix-that-mpi-cannot-reach"],
 )
 def test_tasks_that_would_each_run_the_whole_job_are_refused(env):
     assert "srun --mpi=pmix" in error_of(*GENERATE, *GPTJ, stdin=REQUEST, env=env)

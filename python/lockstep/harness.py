@@ -82,10 +82,9 @@ class LockstepLM(TemplateLM):
         )
         self._add_bos_token = add_bos_token
         self._prefix_token_id = prefix_token_id
-        positions = positions_of(pretrained, revision)
-        self.max_length: int = max_length or positions or resolve_max_length(None, self.tokenizer)
-        # The engine gives a position to the last scored token too; the harness's count leaves that one out.
-        self._window = self.max_length - 1 if self.max_length == positions else self.max_length
+        self.max_length: int = (
+            max_length or positions_of(pretrained, revision) or resolve_max_length(None, self.tokenizer)
+        )
 
     @property
     def eot_token_id(self) -> int:
@@ -106,15 +105,15 @@ class LockstepLM(TemplateLM):
 
     def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
         """For each context and continuation: its log-probability, and whether greedy decoding gives it."""
-        prompts = [(context + continuation)[-(self._window + 1) :] for context, continuation in pairs]
+        prompts = [(context + continuation)[-(self.max_length + 1) :] for context, continuation in pairs]
         results = self._pipeline.generate(
             [{"prompt": p, "max_tokens": 0, "prompt_logprobs": 1} for p in prompts]
         )
         scores = []
         for (_, continuation), result in zip(pairs, results, strict=True):
-            if len(continuation) > self._window:
+            if len(continuation) > self.max_length:
                 raise ValueError(
-                    f"a continuation has {len(continuation)} tokens; at most {self._window} can be scored"
+                    f"a continuation has {len(continuation)} tokens; max_length is {self.max_length}"
                 )
             first = len(result["prompt_logprobs"]) - len(continuation)
             best = [ids[0] for ids in result["prompt_top_token_ids"][first:]]
@@ -131,7 +130,7 @@ class LockstepLM(TemplateLM):
             (index, make_disjoint_window(window))
             for index, request in enumerate(requests)
             for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, self._window, context_len=1
+                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
             )
         ]
         totals = [0.0] * len(requests)

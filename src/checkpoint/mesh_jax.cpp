@@ -7,7 +7,6 @@
 #include "checkpoint/views.h"
 #include "checkpoint/zip.h"
 #include "core/error.h"
-#include "core/log.h"
 
 namespace lockstep {
 namespace {
@@ -125,16 +124,13 @@ JsonObject attention_config(const fs::path& folder, const std::optional<JsonObje
                             int64_t width) {
   if (fs::exists(folder / "config.json")) return JsonObject::read(folder / "config.json");
   if (fallback) return *fallback;
-  constexpr int64_t kHeads = 16;
-  const int64_t lanes = std::min<int64_t>(64, width / kHeads / 2 * 2);
-  if (width != 4096) {
-    log::warn(
-        "{} does not record its attention; assuming {} heads with {} rotary lanes. To change that, put a "
-        "config.json with n_head and rotary_dim in it",
-        folder.string(), kHeads, lanes);
+  constexpr int64_t kGptj6bWidth = 4096;
+  if (width != kGptj6bWidth) {
+    fail(R"({} does not record its attention, and is {} wide, not {} as GPT-J-6B. )"
+         R"(Put a config.json such as {{"n_head": 16, "rotary_dim": 64}} in it)",
+         folder.string(), width, kGptj6bWidth);
   }
-  return JsonObject::parse(fmt::format(R"({{"n_head": {}, "rotary_dim": {}}})", kHeads, lanes),
-                           folder.string());
+  return JsonObject::parse(R"({"n_head": 16, "rotary_dim": 64})", folder.string());
 }
 
 }  // namespace

@@ -79,7 +79,9 @@ void check_request(const Request& request, const RequestLimits& limits) {
   check_decoding(d);
   const auto length = static_cast<int64_t>(request.prompt.size());
   if (length == 0) fail("prompt is empty, and this model has no start token to put in its place");
-  if (length + d.max_tokens > limits.max_length) {
+  // A prompt that is only scored does not run its last token, which therefore needs no position.
+  const bool only_scored = d.max_tokens == 0 && d.prompt_logprobs;
+  if (length + d.max_tokens > limits.max_length + (only_scored ? 1 : 0)) {
     fail("prompt has {} tokens{}; {} holds {}", length,
          length > limits.max_length ? "" : fmt::format(" and max_tokens is {}", d.max_tokens),
          limits.cache_sets_length ? "the cache that fits in memory" : "this model", limits.max_length);

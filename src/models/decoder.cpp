@@ -60,7 +60,12 @@ Layer declare_layer(Builder& builder, const DecoderConfig& config, const Share& 
   for (const Range rows : share.kv) in.add(from.v, rows);
   in.add(from.q, share.q);
   if (config.blocks == Blocks::ParallelOneNorm) in.add(from.up, share.mlp);
-  layer.in = Linear::of(builder, in);
+  layer.in.weight = builder.matrix(in.weights);
+  // Where no rotation touches it, the keys' bias adds the same to all scores of a query, which softmax
+  // cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would use up a 16-bit
+  // cache's digits. It could not be left out before a norm of the keys, a cap on scores or an attention sink.
+  layer.in.bias = builder.floats(
+      in.biases, {.zeroed = {share.kv_heads * config.head_dim, config.head_dim, config.rotary.lanes()}});
   layer.biased_heads = !(from.k.bias.absent() && from.v.bias.absent() && from.q.bias.absent());
 
   if (config.blocks != Blocks::ParallelOneNorm) {

@@ -128,8 +128,10 @@ void zero_absent_rows(const Weight& weight, std::vector<float>& values) {
 
 void upload_floats(Backend& backend, const Weight& weight, const std::vector<float>& stored) {
   const auto [rows, cols, quantization] = weight.shape;
+  const auto& zeroed = weight.floats->zeroed;
   std::vector<float> values(stored.size());
   for (int64_t row = 0; row < rows; ++row) {
+    if (row < zeroed.rows && row % zeroed.head_dim >= zeroed.first_lane) continue;
     for (int64_t col = 0; col < cols; ++col) {
       const float value = stored[row * cols + col];
       values[weight.floats->transposed ? col * rows + row : row * cols + col] =

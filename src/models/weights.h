@@ -75,6 +75,12 @@ struct FloatForm {
   Join join = Join::Stack;
   bool transposed = false;
   bool negative_exp = false;
+  // The first `rows` rows are heads of `head_dim`, whose lanes from `first_lane` on become zero.
+  struct {
+    int64_t rows = 0;
+    int64_t head_dim = 1;
+    int64_t first_lane = 0;
+  } zeroed;
   // A preset's values, before the above.
   float random_center = 0;
   float random_spread = 0.02F;

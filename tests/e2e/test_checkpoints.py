@@ -131,6 +131,12 @@ def test_damaged_mesh_jax_piece_is_named(tmp_path, mesh_jax, file, damage):
     assert file in refusal(model)
 
 
+def test_mesh_jax_attention_is_not_guessed_for_another_size_than_gptj_6b(tmp_path, mesh_jax):
+    model = shutil.copytree(mesh_jax, tmp_path / "model")
+    (model / "config.json").unlink()
+    assert "does not record its attention" in refusal(model)
+
+
 def test_altered_mesh_jax_array_fails_its_crc(tmp_path, mesh_jax):
     piece = shutil.copytree(mesh_jax, tmp_path / "copy") / "shard_5/2.npz"
     flip_byte(piece, piece.read_bytes().index(b"PK\x03\x04", 4) - 1)

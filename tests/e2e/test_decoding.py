@@ -292,3 +292,15 @@ def test_a_beam_at_a_dead_end_leaves_the_others_to_go_on(device):
 def test_too_many_copies_of_a_long_prompt_are_refused():
     (result,) = generate("mamba", [{"prompt": [1] * 20_000, "n": 1024}], status=3)
     assert "pass the limit of 16777216" in result["error"]["message"]
+
+
+@pytest.mark.parametrize("model", ["gpt2", "gptj"])
+def test_a_token_is_scored_after_a_full_context(model, device):
+    context = [i % 100 for i in range(128)]
+    scored = {"max_tokens": 0, "prompt_logprobs": 128}
+    requests = [{"prompt": context + tail, **scored} for tail in ([], [1], [2], [1, 2])]
+    full, one, two, over = generate(model, requests, device=device, status=3)
+    assert one["prompt_logprobs"][1:-1] == pytest.approx(full["prompt_logprobs"][1:], abs=1e-5)
+    assert one["prompt_logprobs"][-1] != two["prompt_logprobs"][-1]
+    assert one["prompt_top_token_ids"][-1] == two["prompt_top_token_ids"][-1]
+    assert "prompt has 130 tokens" in over["error"]["message"]

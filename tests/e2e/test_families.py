@@ -195,3 +195,19 @@ def test_weight_too_large_for_fp16_is_named(tmp_path):
     write_tensors(model, tensors)
     message = refusal(model, "--dtype", "fp16", ranks=2)
     assert "transformer.h.1.mlp.c_fc.weight" in message and "fp16" in message
+
+
+@pytest.mark.parametrize(
+    ("fixture", "bias", "is_idle"),
+    [
+        ("gpt2", "transformer.h.1.attn.c_attn.bias", lambda row: 32 <= row < 64),
+        ("gpt-neox", "gpt_neox.layers.1.attention.query_key_value.bias", lambda row: 12 <= row % 24 < 16),
+    ],
+)
+def test_a_large_key_bias_that_softmax_cancels_costs_no_precision(tmp_path, fixture, bias, is_idle, device):
+    model = copy_of(fixture, tmp_path)
+    tensors = read_tensors(fixture)
+    tensors[bias] = [value + 5000 * is_idle(row) for row, value in enumerate(tensors[bias])]
+    write_tensors(model, tensors)
+    options = {"device": device, "dtype": "fp16", "ranks": 2}
+    assert mean_error(fixture, model=model, **options) < 2 * mean_error(fixture, **options)

@@ -24,8 +24,7 @@ DType weight_type(const BackendOptions& options) {
 }
 
 DType cache_type(const BackendOptions& options, DType dtype) {
-  // Keys can be large and nearly equal: bf16's 8 bits add a quarter to pythia-70m's perplexity, and save no
-  // time. A model stored as bf16 may need its range.
+  // A bf16 cache saves no time over fp16 and has 3 bits fewer, but a model stored as bf16 may need its range.
   if (!options.kv_type)
     return dtype == DType::BF16 && options.stored_dtype != DType::BF16 ? DType::F16 : dtype;
   if (options.kv_type == KvType::Fp8)

@@ -7,6 +7,7 @@
 
 #include "checkpoint/hub_program.h"
 #include "core/error.h"
+#include "core/file.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/process.h"
@@ -32,11 +33,13 @@ std::string environment(const char* name) {
 
 // In the order in which they are tried.
 std::vector<std::string> pythons() {
-  std::vector<std::string> found = {environment("LOCKSTEP_PYTHON"), kSetUpPython};
+  std::vector<std::string> found = {environment("LOCKSTEP_PYTHON")};
+  // Not for an installed program: on its machine, anyone might own that path.
+  std::error_code absent;
+  if (fs::equivalent(program_folder().parent_path(), kBuildFolder, absent)) found.emplace_back(kSetUpPython);
   // An `hf` that pipx or uv installed has an environment of its own.
   std::istringstream path(environment("PATH"));
   for (std::string folder; std::getline(path, folder, ':');) {
-    std::error_code absent;
     const fs::path program = fs::canonical(fs::path(folder) / "hf", absent);
     if (folder.starts_with('/') && !absent) found.push_back(program.parent_path() / "python3");
   }

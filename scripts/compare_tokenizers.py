@@ -86,7 +86,9 @@ def sentencepiece_ids(
     model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     ids = reference.encode("").ids
     for piece in re.split(f"({'|'.join(map(re.escape, added))})", text):
-        ids += [reference.token_to_id(piece)] if piece in added else model.encode(piece)
+        ids += (
+            reference.encode(piece, add_special_tokens=False).ids if piece in added else model.encode(piece)
+        )
     return ids
 
 

@@ -139,7 +139,7 @@ def answer_engine(name: str, revision: str, wanted: str, where: str) -> dict[str
     snapshot.fetch_tokenizer()
     snapshot.fetch_weights()
     # Many repositories lack these, and a cache that was filled in another way does not say so.
-    doubtful = [
+    doubtful: list[str] = [
         file for file in ("generation_config.json", "tokenizer_config.json") if file in snapshot.unknown
     ]
     warning = snapshot.lack_of(" and ".join(doubtful), doubtful) if doubtful else ""

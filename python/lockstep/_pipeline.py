@@ -2,7 +2,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from lockstep._engine import Engine, LockstepError, LockstepWarning, Record
@@ -46,9 +46,11 @@ class Pipeline:
         self._tokenizer_source = os.fspath(options.get("tokenizer") or model)
         self._tokenizer_revision = None if options.get("tokenizer") else options.get("revision")
         self._default_n = int(options.get("n") or 1)
-        # Not every list has a form as a flag, so lists and dictionaries travel in each request.
+        # Not every list has a form as a flag, nor has False, so these travel in each request.
         self._default_fields = {
-            name: value for name, value in options.items() if isinstance(value, list | tuple | dict)
+            name: value
+            for name, value in options.items()
+            if name == "add_special_tokens" or (isinstance(value, Collection) and not isinstance(value, str))
         }
         flags = {name: value for name, value in options.items() if name not in self._default_fields}
         layout = {"model": os.fspath(model), "tp": tp, "pp": pp, "dp": dp}
@@ -136,4 +138,7 @@ class Pipeline:
     def _with_chat_applied(self, request: Record) -> Record:
         prompt = request.get("prompt")
         is_chat = isinstance(prompt, Sequence) and _begins_with(prompt, Mapping)
-        return {**request, "prompt": self._chat.encode(request["prompt"])} if is_chat else request
+        if not is_chat:
+            return request
+        # The template writes any start token itself.
+        return {**request, "prompt": self._chat.render(request["prompt"]), "add_special_tokens": False}

@@ -27,7 +27,16 @@ DEFAULT_OUTPUT_TOKENS = 256  # The harness's own.
 DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 FIELDS = {"num_beams": "beam_width", "min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
 # Arguments of the `hf` model that change only how fast PyTorch runs.
-SPEED_OPTIONS = {"batch_size", "max_batch_size", "logits_cache", "attn_implementation", "low_cpu_mem_usage"}
+SPEED_OPTIONS = {
+    "batch_size",
+    "max_batch_size",
+    "logits_cache",
+    "attn_implementation",
+    "low_cpu_mem_usage",
+    "parallelize",
+}
+# Generation settings, with the values that ask for nothing.
+IDLE_SETTINGS = [("early_stopping", False), ("num_return_sequences", 1), ("use_cache", True)]
 
 
 def _load_tokenizer(source: str, revision: str | None, **settings: Any) -> Any:
@@ -35,9 +44,11 @@ def _load_tokenizer(source: str, revision: str | None, **settings: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(source, revision=revision, **settings)
     folder = text_files_of(source, None)
     manifest = manifest_of(folder)
+    if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
+        if not manifest.get("default_tokenizer"):
+            raise LockstepError(f"{source} ships no tokenizer; name one with tokenizer=")
+        return _load_tokenizer(manifest["default_tokenizer"], None, **settings)
     if manifest and not (folder / "config.json").exists():
-        if manifest["default_tokenizer"] and not any(folder.glob("tokenizer*")):
-            return _load_tokenizer(manifest["default_tokenizer"], None, **settings)
         # Shards keep their config in the manifest. It picks the tokenizer's class, and so its end token.
         settings["config"] = transformers.AutoConfig.for_model(**manifest["config"])
     return transformers.AutoTokenizer.from_pretrained(folder, **settings)
@@ -59,6 +70,7 @@ class LockstepLM(TemplateLM):
         use_fast_tokenizer: bool = True,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -80,6 +92,7 @@ class LockstepLM(TemplateLM):
             use_fast=use_fast_tokenizer,
             **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
         )
+        self._think_end_token = think_end_token
         self._add_bos_token = add_bos_token
         self._prefix_token_id = prefix_token_id
         self.max_length: int = (
@@ -140,8 +153,14 @@ class LockstepLM(TemplateLM):
 
     def _generation_request(self, context: str, settings: dict[str, Any]) -> dict[str, Any]:
         named = normalize_gen_kwargs(settings, DEFAULT_OUTPUT_TOKENS)
-        fields = {FIELDS.get(name, name): value for name, value in named.items()}
+        fields = {
+            FIELDS.get(name, name): value
+            for name, value in named.items()
+            if (name, value) not in IDLE_SETTINGS
+        }
         fields.pop("do_sample")  # By now the temperature says the same.
+        if (ends := fields.pop("eos_token_id", None)) is not None:
+            fields.update(stop_token_ids=ends if isinstance(ends, list) else [ends], ignore_eos=True)
         fields["max_tokens"] = fields.pop("max_gen_toks")
         until = handle_stop_sequences(fields.pop("until"), eos=self.tokenizer.eos_token)
         fields["stop"] = [text for text in until if text]
@@ -166,7 +185,9 @@ class LockstepLM(TemplateLM):
         texts = []
         for body, result in zip(bodies, results, strict=True):
             text = self.tokenizer.decode(result["choices"][0]["token_ids"], skip_special_tokens=True)
-            texts.append(postprocess_generated_text(text, body["stop"], think_end_token=None))
+            texts.append(
+                postprocess_generated_text(text, body["stop"], think_end_token=self._think_end_token)
+            )
         return texts
 
 

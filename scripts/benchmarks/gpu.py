@@ -67,9 +67,9 @@ def run_transformers(work: Work, args: argparse.Namespace, results: Any) -> None
     import torch
     import transformers
 
-    config = PEER_CONFIGS[work.preset] | ({"num_hidden_layers": args.layers} if args.layers else {})
+    keys = PEER_CONFIGS[work.preset] | ({"num_hidden_layers": args.layers} if args.layers else {})
     with torch.device(args.device):
-        config = transformers.AutoConfig.for_model(**config)
+        config = transformers.AutoConfig.for_model(**keys)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
 
     def seconds(batch: int, length: int, **options: Any) -> float:

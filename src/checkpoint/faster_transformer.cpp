@@ -280,8 +280,7 @@ class Section {
   }
 
  private:
-  // FauxPilot's converter copies the model's transformers config into [gpt], with values as Python prints
-  // them.
+  // FauxPilot's converter copies transformers' config into [gpt], with values as Python prints them.
   bool has_transformers_keys() const {
     return name_ == "gpt" && ini_.has(name_, "n_embd") && !ini_.has(name_, "head_num");
   }

@@ -16,8 +16,11 @@ namespace fs = std::filesystem;
 namespace {
 
 // The files of <cache>/<repository>/snapshots/<commit> are links into the repository's blobs or the cache's.
-bool is_blob_of_snapshot(const fs::path& file, const fs::path& folder) {
-  if (folder.parent_path().filename() != "snapshots") return false;
+// `list` may be such a file, or a link to one.
+bool is_blob_of_cache(const fs::path& file, const fs::path& list) {
+  const fs::path folder = fs::canonical(fs::absolute(list).parent_path());
+  if (folder.parent_path().filename() != "snapshots")
+    return fs::is_symlink(list) && is_blob_of_cache(file, folder / fs::read_symlink(list));
   const fs::path repository = folder.parent_path().parent_path();
   return std::ranges::any_of(std::array{repository, repository.parent_path()}, [&](const fs::path& owner) {
     return file.string().starts_with(fs::weakly_canonical(owner / "blobs").string() + "/");
@@ -43,7 +46,7 @@ fs::path listed_file(const fs::path& list, const std::string& name) {
   const fs::path file = fs::canonical(path);
   const fs::path folder = fs::canonical(fs::absolute(list).parent_path());
   if (file.parent_path() != folder && file.parent_path() != fs::canonical(list).parent_path() &&
-      !is_blob_of_snapshot(file, folder)) {
+      !is_blob_of_cache(file, list)) {
     fail("{} lists {}, which is a link to a file outside its folder", list.string(), excerpt(name));
   }
   return path;

@@ -11,8 +11,7 @@ namespace lockstep {
 void require_file(const std::filesystem::path& path);
 
 // The file that `list` (an index or a manifest) calls `name`. It must be a plain name in the list's folder.
-// A link may lead only where the list's own link does, or to the blobs of the Hugging Face cache that it is
-// in.
+// A link may lead only where the list's own link does, or to the blobs of its Hugging Face cache.
 std::filesystem::path listed_file(const std::filesystem::path& list, const std::string& name);
 
 // The names in a folder, sorted.

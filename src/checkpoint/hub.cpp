@@ -60,8 +60,7 @@ Json ask_hub_library(const std::vector<std::string>& question) {
   }
   return {{"error",
            "a hub name needs a Python that has huggingface_hub. Install it with `pip install "
-           "huggingface_hub`, or "
-           "name such a Python in LOCKSTEP_PYTHON"}};
+           "huggingface_hub`, or name such a Python in LOCKSTEP_PYTHON"}};
 }
 
 }  // namespace

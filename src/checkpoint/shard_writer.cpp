@@ -153,9 +153,8 @@ std::string write_shards(const ShardSet& shards, const std::filesystem::path& fo
     append_member(files, name, RankWriter(folder / name, on_written).write(shards, rank));
   }
   const std::string content = fmt::format(
-      "{{\"ranks\": {}, \"quantization\": \"{}\", \"default_tokenizer\": {}, \"source\": {},\n\"config\": "
-      "{},\n"
-      "\"tensors\": {{{}}},\n\"files\": {{{}}}}}",
+      "{{\"ranks\": {}, \"quantization\": \"{}\", \"default_tokenizer\": {}, \"source\": {},\n"
+      "\"config\": {},\n\"tensors\": {{{}}},\n\"files\": {{{}}}}}",
       shards.ranks, name_of(shards.quantization), quote_json(shards.default_tokenizer),
       quote_json(shards.source), shards.config.dump(), describe_tensors(shards), files);
   if (std::ssize(content) > kMaxJsonBytes - 1000) {

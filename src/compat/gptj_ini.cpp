@@ -16,8 +16,8 @@ constexpr int64_t kLargestBatch = 1 << 16;
 
 // Each key has a blank on both sides. Those on a list's last line never change FasterTransformer's output.
 constexpr std::string_view kInstanceKeys =
-    " data_type model_name model_dir max_seq_len beam_width top_k top_p temperature len_penalty "
-    "min_length"
+    " data_type model_name model_dir max_seq_len beam_width top_k top_p temperature len_penalty"
+    " min_length"
     " beam_search_diversity_rate repetition_penalty presence_penalty tensor_para_size pipeline_para_size"
     " max_batch_size enable_custom_all_reduce ";
 constexpr std::string_view kModelKeys =

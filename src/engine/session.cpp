@@ -88,9 +88,9 @@ Session::Session(World& world, RunOptions options)
   source_ = open_source(world, options_, layout_.sizes().tensor);
   if (options_.load_tokenizer) tokenizer_folder_ = find_tokenizer(world, options_, *source_);
   if (layout_.leads() && !tokenizer_folder_.empty()) {
-    tokenizer_ = options_.tokenizer.empty() ? load_tokenizer(tokenizer_folder_)
-                                            : load_given_tokenizer(options_.tokenizer, tokenizer_folder_,
-                                                                   source_->folder(), info().vocab);
+    tokenizer_ = options_.tokenizer.empty()
+                     ? load_tokenizer(tokenizer_folder_, info().family)
+                     : load_given_tokenizer(options_.tokenizer, tokenizer_folder_, source_->folder(), info());
   }
   world.all().barrier("the other ranks to open the checkpoint");
   backend_ = open_device(world, options_, info().stored_dtype);

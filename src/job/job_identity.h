@@ -9,8 +9,7 @@ namespace lockstep {
 // digest.
 JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input);
 
-// The identity that version 1 of the resume state holds for the same job, of which `before` is the stored
-// one.
+// The identity that version 1 of the resume state would hold for this job. `before` is the stored one.
 JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, const Session& session,
                             const JobOptions& job, const InputDigest& input);
 

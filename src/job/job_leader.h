@@ -7,8 +7,7 @@
 
 namespace lockstep {
 
-// Rank 0's part in a job: it alone touches the input, the output and the summary. Call its functions in
-// order.
+// Rank 0's part in a job: it alone touches the input, the output and the summary. Call these in order.
 class JobLeader {
  public:
   // Opens the files before the model is opened, so that a mistake in them shows at once. Sets the types in

@@ -10,8 +10,7 @@
 
 namespace lockstep {
 
-// Counts of the results that this run has finished, whether they are in the output yet or wait for their
-// turn.
+// What this run has finished, whether it is in the output yet or waits for its turn.
 struct Finished {
   int64_t results = 0;
   int64_t errors = 0;

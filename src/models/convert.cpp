@@ -188,7 +188,7 @@ void convert_checkpoint(const ConvertOptions& options) {
   check_rank_count(model.architecture, options.ranks);
   const ModelInfo& info = model.architecture.info;
   if (options.tokenizer)
-    load_given_tokenizer(options.tokenizer_name, *options.tokenizer, model.checkpoint.folder, info.vocab);
+    load_given_tokenizer(options.tokenizer_name, *options.tokenizer, model.checkpoint.folder, info);
   const fs::path target = options.output_dir / fmt::format("{}-gpu", options.ranks);
   check_target(target, model.checkpoint.folder, options.overwrite);
   ShardSet shards = plan_shards(model, options);

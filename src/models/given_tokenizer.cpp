@@ -24,17 +24,23 @@ std::unique_ptr<Tokenizer> own_tokenizer(const std::filesystem::path& model_fold
 }  // namespace
 
 std::unique_ptr<Tokenizer> load_given_tokenizer(const std::string& name, const std::filesystem::path& folder,
-                                                const std::filesystem::path& model_folder, int64_t vocab) {
-  std::unique_ptr<Tokenizer> given = load_tokenizer(folder);
+                                                const std::filesystem::path& model_folder,
+                                                const ModelInfo& model) {
+  std::unique_ptr<Tokenizer> given = load_tokenizer(folder, model.family);
   if (!given)
     fail("--tokenizer {}: found no tokenizer.json, vocab.json with merges.txt, or tokenizer.model", name);
 
   const std::unique_ptr<Tokenizer> own = own_tokenizer(model_folder);
-  const int64_t size = own ? own->size() : vocab;
-  if (given->size() > std::max(size, vocab) + kMostSpareTokens ||
+  const int64_t size = own ? own->size() : model.vocab;
+  if (given->size() > std::max(size, model.vocab) + kMostSpareTokens ||
       given->size() < kLeastShareOfVocabulary * size) {
     fail("--tokenizer {} does not fit this model: it has {} tokens; expected about {}", name, given->size(),
          size);
+  }
+  for (const int32_t end : model.end_tokens) {
+    if (end >= given->size() && end < size)
+      fail("--tokenizer {} does not fit this model: it has {} tokens; the model's end token is {}", name,
+           given->size(), end);
   }
   for (int32_t id = 0; own && id < std::min(own->size(), given->size()); ++id) {
     if (given->bytes_of(id) == own->bytes_of(id)) continue;

@@ -115,8 +115,7 @@ void require_one_model(const fs::path& folder, const OpenOptions& options) {
     if (why.empty()) continue;
     fail(
         "{} is ambiguous: {} and {} should hold one model, but {}. Name the N-gpu folder that you mean, or "
-        "move "
-        "it out of this folder",
+        "move it out of this folder",
         folder.string(), siblings[0].string(), siblings[i].string(), why);
   }
 }

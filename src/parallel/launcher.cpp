@@ -41,9 +41,8 @@ void refuse_unconnected_copies() {
   if (!is_set("PMI_SIZE") && is_one_of_several_slurm_tasks()) {
     fail(
         "this is task {} of several that Slurm started, but MPI does not connect them, so each would run the "
-        "whole job. Start "
-        "them with srun --mpi=pmix, if this MPI supports it, or with mpirun. If each task has a job of its "
-        "own, unset SLURM_PROCID",
+        "whole job. Start them with srun --mpi=pmix, if this MPI supports it, or with mpirun. If each task "
+        "has a job of its own, unset SLURM_PROCID",
         number_of("SLURM_PROCID"));
   }
 }

@@ -18,6 +18,7 @@ enum class TokenizerClass { Unstated, Gpt2, GptNeoX, Llama, Other };
 struct Settings {
   TokenizerClass tokenizer_class = TokenizerClass::Unstated;
   std::string class_name;
+  bool is_for_gpt2_family = false;  // Of the model, whose class counts where none is stated.
 
   std::vector<AddedToken> described_tokens;  // With their flags, from added_tokens_decoder.
   std::vector<AddedToken> bare_tokens;       // Without flags, from added_tokens.json.

@@ -33,8 +33,7 @@ class AddedTokens {
     return entry == vocabulary_.end() ? std::nullopt : std::optional(entry->second);
   }
 
-  // As in transformers, known text keeps its id and new text takes the next one, whatever id the token
-  // states.
+  // As in transformers, known text keeps its id and new text takes the next one, whatever id is stated.
   void add_or_replace(AddedToken token) {
     if (token.content.empty()) return;
     const std::optional<int32_t> known = id_of(token.content);

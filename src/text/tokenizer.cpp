@@ -36,11 +36,12 @@ void text::naming_file(const std::filesystem::path& path, const std::function<vo
   }
 }
 
-std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder) {
+std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder, std::string_view model_type) {
   for (const Format& format : kFormats) {
     const std::filesystem::path path = folder / format.file;
     if (!text::is_present(path)) continue;
-    const text::Settings settings = text::read_settings(folder);
+    text::Settings settings = text::read_settings(folder);
+    settings.is_for_gpt2_family = model_type == "gpt2" || model_type == "gptj" || model_type == "codegen";
     std::unique_ptr<Tokenizer> tokenizer;
     text::naming_file(path, [&] { tokenizer = text::make_tokenizer(format.read(folder, settings)); });
     return tokenizer;

@@ -29,7 +29,9 @@ class Tokenizer {
 };
 
 // Null if the folder holds no tokenizer. Throws an Error for one that is broken or not supported.
-std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder);
+// Where the files state no class, transformers goes by the `model_type`.
+std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder,
+                                          std::string_view model_type = "");
 
 // Turns bytes into valid UTF-8 as they come, holding back a character until it is whole. Each maximal
 // ill-formed sequence becomes one U+FFFD, as in Hugging Face's decoder.

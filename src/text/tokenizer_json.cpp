@@ -190,7 +190,8 @@ MergeList read_merges(const Json& model) {
 // In transformers, GPT-NeoX's class always replaces the file's template by what add_bos_token and
 // add_eos_token say. Llama's does so in version 4. The others keep the template, whatever those two say.
 void settle_template_flags(Settings& settings) {
-  const TokenizerClass stated = settings.tokenizer_class;
+  const bool implied = settings.tokenizer_class == TokenizerClass::Unstated && settings.is_for_gpt2_family;
+  const TokenizerClass stated = implied ? TokenizerClass::Gpt2 : settings.tokenizer_class;
   for (std::optional<bool>* flag : {&settings.add_bos_token, &settings.add_eos_token}) {
     if (stated == TokenizerClass::GptNeoX) *flag = flag->value_or(false);
     if (stated == TokenizerClass::Gpt2 || stated == TokenizerClass::Other) flag->reset();

@@ -83,7 +83,7 @@ def test_generation_settings_go_by_transformers_names(source):
     for case in cases:
         prompt, length = text_of(source, case["prompt"]), len(case["prompt"])
         settings = [
-            {"max_gen_toks": 12, "num_beams": 3, "min_new_tokens": 12},
+            {"max_gen_toks": 12, "num_beams": 3, "min_new_tokens": 12, "early_stopping": False},
             {"max_gen_toks": 1, "max_length": length + 5},
         ]
         assert model.generate_until(requests(*[(prompt, each) for each in settings])) == [
@@ -98,6 +98,17 @@ def test_min_new_tokens_and_min_length_hold_back_the_end_token(source):
     settings = [{}, {"min_new_tokens": 3}, {"min_length": 7}]
     texts = model.generate_until(requests(*[("tide", {**eager_to_end, **each}) for each in settings]))
     assert list(map(len, texts)) == [0, 3, 3]
+
+
+def test_eos_token_id_replaces_the_end_token(source):
+    settings = [{"logit_bias": {token: 100}, "eos_token_id": 5, "max_gen_toks": 3} for token in (5, 6)]
+    texts = model_of(source).generate_until(requests(*[("tide", each) for each in settings]))
+    assert texts == [LETTERS[5], LETTERS[6] * 3]
+
+
+def test_a_model_without_a_tokenizer_asks_for_one():
+    with pytest.raises(RuntimeError, match="name one with tokenizer="):
+        model_of(FIXTURES / "gpt2")
 
 
 def test_add_bos_token_puts_the_start_token_first(source):

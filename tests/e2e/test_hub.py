@@ -146,7 +146,7 @@ def test_a_cached_model_runs_when_the_hub_is_down(hub, online):
     assert "the hub cannot be reached" in assert_runs("tiny/model", "gptj", online).stderr
 
 
-def test_shards_may_link_on_into_the_caches_shared_blobs(hub, online):
+def test_shards_may_link_on_into_the_caches_shared_blobs(hub, online, tmp_path):
     from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
     snapshot = Path(
@@ -160,7 +160,10 @@ def test_shards_may_link_on_into_the_caches_shared_blobs(hub, online):
         )
         assert shard.resolve().parent == cache / "blobs" / blob.name[:2]
     hub.asked.clear()
-    for name in ("tiny/sharded", snapshot):
+    (tmp_path / "links").mkdir()
+    for file in snapshot.iterdir():
+        (tmp_path / "links" / file.name).symlink_to(file)
+    for name in ("tiny/sharded", snapshot, tmp_path / "links"):
         assert_runs(name, "llama-head48", online)
     assert hub.asked == []
 

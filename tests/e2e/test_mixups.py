@@ -164,6 +164,16 @@ def test_a_tokenizer_far_smaller_than_the_vocabulary_is_refused():
     assert "does not fit this model" in error
 
 
+def test_a_tokenizer_that_lacks_the_models_end_token_is_refused(tmp_path):
+    model = copy_of("gptj", tmp_path)
+    edit_json(model / "generation_config.json", eos_token_id=300)
+    content = json.loads((model / "tokenizer.json").read_text())
+    del content["model"]["vocab"]["".join(content["model"]["merges"].pop())]
+    (model / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer.json").write_text(json.dumps(content))
+    assert "it has 300 tokens; the model's end token is 300" in refusal(model, "--tokenizer", tmp_path)
+
+
 def test_a_tokenizer_may_stand_in_for_one_that_cannot_be_read(tmp_path):
     model = copy_of("gptj", tmp_path)
     edit_json(model / "tokenizer.json", model={"type": "Unigram"})

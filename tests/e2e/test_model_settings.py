@@ -86,6 +86,15 @@ def test_end_tokens_in_any_file_end_the_output(tmp_path, seed):
         assert {token for token, reason in enumerate(reasons) if reason == "stop"} == wanted
 
 
+def test_a_tokenizer_that_states_no_class_has_its_familys(tmp_path):
+    model = copy_of("gptj", tmp_path)
+    (model / "tokenizer_config.json").write_text('{"add_bos_token": true, "add_eos_token": true}')
+    wanted = AutoTokenizer.from_pretrained(model).encode("the rank")
+    run("lockstep", "convert", "--ckpt-dir", model, "--output-dir", tmp_path / "shards")
+    for folder in (model, tmp_path / "shards"):
+        assert generate(folder, [{"prompt": "the rank"}]) == generate(folder, [{"prompt": wanted}])
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_stored_head_that_differs_anywhere_is_used(tmp_path, seed):
     rng = random.Random(seed)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate
+from transformers import AutoTokenizer
 
 sys.path.insert(0, str(ROOT / "python"))
 from lockstep import LockstepError, LockstepWarning, pipeline  # noqa: E402
@@ -167,3 +168,36 @@ def test_messages_go_through_the_chat_template(tmp_path):
 def test_a_chat_template_that_cannot_be_used_says_why(tmp_path, template, message):
     with chat_model(tmp_path, template) as pipe, pytest.raises(LockstepError, match=message):
         pipe([{"role": "user", "content": "Tides?"}])
+
+
+def test_chat_reads_the_tokenizers_files_as_transformers_does(tmp_path):
+    model = shutil.copytree(FIXTURES / "gptj", tmp_path / "model")
+    template = (
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}{% endfor %}"
+    )
+    (model / "tokenizer_config.json").write_text(
+        json.dumps({"chat_template": template, "add_prefix_space": True})
+    )
+    (model / "special_tokens_map.json").write_text('{"eos_token": "an"}')
+    messages = [{"role": "user", "content": "the rank"}]
+    wanted = AutoTokenizer.from_pretrained(model).apply_chat_template(messages)["input_ids"]
+    with pipeline(model, device="cpu") as pipe:
+        chat, numbers = pipe.generate(
+            [{"prompt": prompt, "prompt_logprobs": 0} for prompt in (messages, wanted)]
+        )
+    assert chat["prompt_logprobs"] == numbers["prompt_logprobs"]
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_add_special_tokens_may_be_a_default(tmp_path, add):
+    model = shutil.copytree(FIXTURES / "gptj", tmp_path / "model")
+    (model / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "GPTNeoXTokenizer", "add_bos_token": true}'
+    )
+    with pipeline(model, device="cpu", add_special_tokens=add) as pipe:
+        assert pipe.generate([{"prompt": "a"}])[0]["usage"]["prompt_tokens"] == 1 + add
+
+
+def test_a_default_that_a_call_would_refuse_is_not_taken_for_text():
+    with pytest.raises(TypeError, match="set"):
+        pipeline(FIXTURES / "gptj", device="cpu", stop={"a", "b"})

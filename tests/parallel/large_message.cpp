@@ -1,5 +1,4 @@
-// Rank 1 sends rank 0 a message of each size that is named, and rank 0 prints the size of each that came
-// whole.
+// Rank 1 sends a message of each size that is named, and rank 0 prints the size of each that came whole.
 #include <fmt/core.h>
 
 #include <cstring>

@@ -135,7 +135,7 @@ def test_tensor_groups_stay_on_one_host_however_ranks_are_mapped(hosts):
 
 @pytest.mark.parametrize(("slots", "flags"), [(2, ["--pp", 2]), (2, ["--dp", 2]), (1, ["--tp", 2])])
 def test_two_hosts_give_the_same_bytes_as_one(hosts, slots, flags):
-    arguments = job_arguments(hosts, 40)
+    arguments = [*job_arguments(hosts, 40), "--output", "-"]
     output, log = hosts.run(slots, *arguments, *flags)
     assert output == run("lockstep", *arguments, ranks=2).stdout
     assert ("spans hosts" in log) == ("--tp" in flags)

@@ -164,6 +164,15 @@ int64_t Tensor::cols() const {
   return cols;
 }
 
+std::vector<Block> Tensor::row_blocks() const {
+  constexpr int64_t kValuesAtOnce = 1 << 18;
+  const int64_t step = ceil_div(kValuesAtOnce, cols());
+  std::vector<Block> blocks;
+  for (int64_t row = 0; row < rows(); row += step)
+    blocks.push_back({{row, std::min(rows(), row + step)}, {0, cols()}});
+  return blocks;
+}
+
 void Tensor::expect_shape(const Shape& expected) const {
   if (!description_.defect.empty()) fail("{} {}", origin(), description_.defect);
   if (shape() != expected) {

@@ -10,8 +10,9 @@ void add_device_flag(Command& command, RunOptions& options);
 // --device, --dtype, --kv-dtype, --quantize, --threads and --deterministic.
 void add_device_flags(Command& command, RunOptions& options);
 
-// --model, or --preset with --layers. After parsing, check that exactly one was given.
 void add_revision_flag(Command& command, std::string& revision);
+
+// --model, or --preset with --layers. After parsing, check that exactly one was given.
 void add_model_or_preset_flags(Command& command, RunOptions& options);
 void require_model_or_preset(const RunOptions& options);
 

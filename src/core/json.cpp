@@ -39,9 +39,7 @@ Json parse_json(std::string_view text, std::string_view what) {
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
-    // The library's text is "[json.exception.<id>] <reason>; last read: '<any amount of input>'".
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find(' ') + 1);
+    const std::string_view reason = reason_of(error);  // It may end "; last read: '<any amount of input>'".
     fail("{}: not valid JSON: {}", what, reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
   }
 }
@@ -49,6 +47,11 @@ Json parse_json(std::string_view text, std::string_view what) {
 Json read_json_file(const std::filesystem::path& path, int64_t max_bytes) {
   const std::string content = read_file(path, max_bytes);
   return parse_json(without_bom(content, path.string()), path.string());
+}
+
+std::string_view reason_of(const std::exception& error) {
+  const std::string_view text = error.what();
+  return text.substr(text.find(' ') + 1);
 }
 
 std::string describe(const Json& value) { return excerpt(dump(value)); }

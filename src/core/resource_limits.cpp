@@ -118,6 +118,9 @@ int64_t reservable_bytes() {
   return std::min(room_under_ulimit(RLIMIT_AS, "VmSize:"), room_under_ulimit(RLIMIT_DATA, "VmData:"));
 }
 
+// getrusage() would count the peak of the process that started this one, too.
+int64_t peak_resident_bytes() { return number_in("/proc/self/status", "VmHWM:").value_or(0) * kKibibyte; }
+
 double cpu_quota_in_cores(const fs::path& root) {
   double cores = INFINITY;
   for (const fs::path& folder : cgroups_of(root, "cpu")) cores = std::min(cores, quota_of_cgroup(folder));

@@ -17,7 +17,7 @@ class BeamSearch final : public Generation {
     beams_.push_back({start_, 0, add_sequence(0, width_)});
   }
 
-  int64_t unfinished_sequences() const override { return width_; }
+  int64_t unfinished_sequences() const override { return beams_.empty() ? 0 : width_; }
 
  private:
   struct Beam {
@@ -132,8 +132,6 @@ class BeamSearch final : public Generation {
       sequence->tokens.push_back(taken[lane].token.token);
     }
   }
-
-  bool all_finished() const override { return beams_.empty(); }
 
   std::vector<Completion> take_completions() override {
     std::vector<Completion> completions;

@@ -19,9 +19,9 @@ std::unique_ptr<Generation> Generation::start(const Setting& setting, Request re
 
 Generation::Generation(const Setting& setting, Request request)
     : setting_(setting), request_(std::move(request)), start_(setting_.context, request_) {
-  SharedVector<int32_t> scored = start_.history();
-  scored.truncate(scored.size() - 1);
-  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && scored.size() > 0) {
+  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && request_.prompt.size() > 1) {
+    SharedVector<int32_t> scored = start_.history();
+    scored.truncate(scored.size() - 1);
     scorer_ = setting_.scheduler.add(std::move(scored), setting_.id, 0);
   }
 }
@@ -75,7 +75,7 @@ void Generation::answer(const Ticket& ticket, const Candidate& result,
 bool Generation::done() const {
   const bool scored =
       !decoding().prompt_logprobs || result_.prompt_scores.size() + 1 == request_.prompt.size();
-  return !result_.error.empty() || (scored && all_finished());
+  return !result_.error.empty() || (scored && unfinished_sequences() == 0);
 }
 
 Result Generation::take_result() {

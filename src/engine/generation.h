@@ -49,7 +49,6 @@ class Generation {
                         std::vector<Ticket>& tickets) = 0;
   virtual void answer_next(const Ticket& ticket, const Candidate& result,
                            std::span<const Candidate> alternatives) = 0;
-  virtual bool all_finished() const = 0;
   virtual std::vector<Completion> take_completions() = 0;
 
   // A sequence of the prompt. The first also gives the prompt's scores, if they are wanted.

@@ -86,7 +86,7 @@ void check_request(const Request& request, const RequestLimits& limits) {
          length > limits.max_length ? "" : fmt::format(" and max_tokens is {}", d.max_tokens),
          limits.cache_sets_length ? "the cache that fits in memory" : "this model", limits.max_length);
   }
-  if (const int64_t copies = std::max(d.n, d.beam_width); copies * length > kMostPromptCopies) {
+  if (const int64_t copies = d.sequences(); copies * length > kMostPromptCopies) {
     fail("the prompt's {} tokens times its {} samples or beams pass the limit of {}", length, copies,
          kMostPromptCopies);
   }

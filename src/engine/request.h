@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -46,6 +47,8 @@ struct Decoding {
   // How many alternatives to report beside each token's log-probability; unset for no report.
   std::optional<int64_t> logprobs;
   std::optional<int64_t> prompt_logprobs;
+
+  int64_t sequences() const { return std::max(n, beam_width); }  // Samples or beams.
 };
 
 struct Request {

@@ -72,8 +72,6 @@ class Sampling final : public Generation {
     }
   }
 
-  bool all_finished() const override { return unfinished_ == 0; }
-
   std::vector<Completion> take_completions() override {
     std::vector<Completion> completions;
     completions.reserve(samples_.size());

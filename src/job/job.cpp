@@ -67,7 +67,7 @@ void run_prompt(World& world, const RunOptions& run, const std::string& prompt, 
   if (run.replicas > 1)
     fail_usage("--dp shares out the requests of an --input; one --prompt has no use for it");
   RunOptions options = run;
-  const int64_t sequences = std::max(fields.decoding.n, fields.decoding.beam_width);
+  const int64_t sequences = fields.decoding.sequences();
   if (options.max_batch == 0) options.max_batch = std::min<int64_t>(sequences, 64);
   Session session(world, options);
   const RequestParser parser = parser_for(session, fields, true);

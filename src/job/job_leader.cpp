@@ -1,10 +1,10 @@
 #include "job/job_leader.h"
 
 #include <ctime>
-#include <fstream>
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/resource_limits.h"
 #include "job/job_identity.h"
 #include "job/replicas.h"
 
@@ -15,16 +15,6 @@ namespace fs = std::filesystem;
 
 // Reading stops while this many batches of results wait for the writer's thread.
 constexpr int64_t kBatchesUnwritten = 4;
-
-// getrusage() would count the peak of the process that started this one, too.
-int64_t peak_resident_bytes() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") continue;
-  int64_t kibibytes = 0;
-  status >> kibibytes;
-  return kibibytes * 1024;
-}
 
 bool same_file(const std::string& a, const std::string& b) {
   if (a.empty() || b.empty()) return false;

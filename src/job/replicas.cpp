@@ -16,8 +16,7 @@ enum class Word : char { Alive, Request, Goodbye };
 
 int64_t count_sequences(const ParsedLine& parsed) {
   int64_t count = 0;
-  for (const Request& request : parsed.requests)
-    count += std::max(request.decoding.n, request.decoding.beam_width);
+  for (const Request& request : parsed.requests) count += request.decoding.sequences();
   return count;
 }
 

@@ -35,8 +35,7 @@ ResumeState read_resume_state(const std::filesystem::path& path) {
       state.line_ends = LineEnds::EveryReturn;
     return state;
   } catch (const Json::exception& error) {
-    const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
-    fail("{} is damaged: {}", path.string(), reason.substr(reason.find(' ') + 1));
+    fail("{} is damaged: {}", path.string(), reason_of(error));
   }
 }
 

@@ -3,17 +3,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/checksum.h"
+#include "checkpoint/shards.h"
 #include "checkpoint/tokenizer_files.h"
 #include "core/error.h"
-#include "core/file.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kValuesAtOnce = 1 << 18;
 
 Sibling as_stored(const StoredModel& model) {
   const Checkpoint& checkpoint = model.checkpoint;
@@ -64,14 +61,12 @@ std::string differing_tensor(const Sibling& a, const Sibling& b) {
       if (segment.source.absent()) continue;
       const Tensor& ours = *a.model.sources.at(segment.source.name());
       const Tensor& theirs = *b.model.sources.at(segment.source.name());
-      const int64_t step = ceil_div(kValuesAtOnce, ours.cols());
-      for (int64_t row = 0; row < ours.rows(); row += step) {
-        const Block block{{row, std::min(ours.rows(), row + step)}, {0, ours.cols()}};
+      const auto equal = [&](const Block& block) {
         const Quantization quantization = weight.shape.quantization;
-        if (!(is_grouped(quantization) ? equal_within_rounding(ours, theirs, block, quantization)
-                                       : equal_blocks(ours, theirs, block)))
-          return segment.source.name();
-      }
+        return is_grouped(quantization) ? equal_within_rounding(ours, theirs, block, quantization)
+                                        : equal_blocks(ours, theirs, block);
+      };
+      if (!std::ranges::all_of(ours.row_blocks(), equal)) return segment.source.name();
     }
   }
   return "";
@@ -109,7 +104,10 @@ void require_one_model(const fs::path& folder, const OpenOptions& options) {
   if (siblings.size() < 2) return;
   const StoredModel model = open_stored_model(siblings[0], options);
   Sibling first = as_stored(model);
-  if (!model.checkpoint.holds_segments) first.source = fingerprint_of(model.checkpoint, Coverage::Whole);
+  // Only shards record a source to compare with, and hashing reads every weight.
+  const auto holds_shards = [](const fs::path& sibling) { return fs::exists(sibling / kManifestName); };
+  if (!model.checkpoint.holds_segments && std::ranges::any_of(siblings, holds_shards))
+    first.source = fingerprint_of(model.checkpoint, Coverage::Whole);
   for (size_t i = 1; i < siblings.size(); ++i) {
     const std::string why = difference_from_folder(first, siblings[i], options);
     if (why.empty()) continue;

@@ -11,8 +11,6 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kValuesComparedAtOnce = 1 << 18;
-
 std::optional<JsonObject> as_gptj_config(const std::optional<FallbackSizes>& sizes) {
   if (!sizes) return std::nullopt;
   return JsonObject::parse(
@@ -38,12 +36,9 @@ bool has_own_head(const TensorMap& tensors, const Architecture& architecture) {
   const ModelInfo& info = architecture.info;
   head->second->expect_shape({info.vocab, info.width});
   embedding->second->expect_shape({info.vocab, info.width});
-  const int64_t step = ceil_div(kValuesComparedAtOnce, info.width);
-  for (int64_t row = 0; row < info.vocab; row += step) {
-    const Block block{{row, std::min(info.vocab, row + step)}, {0, info.width}};
-    if (head->second->read_floats(block) != embedding->second->read_floats(block)) return true;
-  }
-  return false;
+  return std::ranges::any_of(head->second->row_blocks(), [&](const Block& block) {
+    return head->second->read_floats(block) != embedding->second->read_floats(block);
+  });
 }
 
 // safetensors stores tied tensors once, under either of their names.

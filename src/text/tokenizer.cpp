@@ -28,8 +28,7 @@ void text::naming_file(const std::filesystem::path& path, const std::function<vo
   try {
     read();
   } catch (const Json::exception& error) {
-    const std::string_view reason = error.what();  // "[json.exception.<id>] <reason>"
-    fail("{}: {}", path.string(), excerpt(reason.substr(reason.find(' ') + 1)));
+    fail("{}: {}", path.string(), excerpt(reason_of(error)));
   } catch (const Error& error) {
     if (std::string_view(error.what()).starts_with(path.string())) throw;
     fail("{}: {}", path.string(), error.what());

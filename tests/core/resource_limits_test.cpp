@@ -31,6 +31,28 @@ class ResourceLimits : public testing::Test {
   const std::filesystem::path root = testing::TempDir() + "lockstep-limits-" + std::to_string(getpid());
 };
 
+TEST_F(ResourceLimits, MemoryIsTheHostsWithoutALimit) {
+  write("proc/self/cgroup", "0::/job\n");
+  write("sys/fs/cgroup/job/memory.max", "max\n");
+  EXPECT_EQ(available_host_bytes(root), 8000 * 1024);
+}
+
+TEST_F(ResourceLimits, MemoryHeedsAnAncestorsLimitAndCountsFileCacheAsFree) {
+  write("proc/self/cgroup", "0::/job/step\n");
+  write("sys/fs/cgroup/job/step/memory.max", "900000\n");
+  write("sys/fs/cgroup/job/memory.max", "500000\n");
+  write("sys/fs/cgroup/job/memory.current", "300000\n");
+  write("sys/fs/cgroup/job/memory.stat", "anon 5\ninactive_file 40000\nactive_file 2000\n");
+  EXPECT_EQ(available_host_bytes(root), 242000);
+}
+
+TEST_F(ResourceLimits, MemoryHeedsAVersion1LimitInAContainerThatSeesOnlyItsOwnGroup) {
+  write("proc/self/cgroup", "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "700000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "100000\n");
+  EXPECT_EQ(available_host_bytes(root), 600000);
+}
+
 TEST_F(ResourceLimits, MemoryHighBindsWhereItIsBelowMemoryMax) {
   write("proc/self/cgroup", "0::/job/step\n");
   write("sys/fs/cgroup/job/step/memory.max", "900000\n");

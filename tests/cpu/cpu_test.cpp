@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cmath>
-#include <fstream>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/gemm.h"
@@ -135,43 +134,6 @@ TEST(HostMemory, IsCommittedOnlyWhereTouched) {
   EXPECT_EQ(pages[pages.size() / 2] & 1, 1);
   EXPECT_EQ(pages.front() & 1, 0);
   EXPECT_EQ(pages.back() & 1, 0);
-}
-
-class AvailableMemory : public testing::Test {
- protected:
-  void SetUp() override {
-    write("proc/meminfo", "MemTotal:  9000 kB\nMemFree: 10 kB\nMemAvailable:   8000 kB\n");
-  }
-  void TearDown() override { std::filesystem::remove_all(root); }
-
-  void write(const std::string& name, const std::string& text) {
-    std::filesystem::create_directories((root / name).parent_path());
-    std::ofstream(root / name) << text;
-  }
-
-  const std::filesystem::path root = testing::TempDir() + "lockstep-memory-" + std::to_string(getpid());
-};
-
-TEST_F(AvailableMemory, IsTheHostsWithoutALimit) {
-  write("proc/self/cgroup", "0::/job\n");
-  write("sys/fs/cgroup/job/memory.max", "max\n");
-  EXPECT_EQ(cpu::available_host_bytes(root), 8000 * 1024);
-}
-
-TEST_F(AvailableMemory, HeedsAnAncestorsLimitAndCountsFileCacheAsFree) {
-  write("proc/self/cgroup", "0::/job/step\n");
-  write("sys/fs/cgroup/job/step/memory.max", "900000\n");
-  write("sys/fs/cgroup/job/memory.max", "500000\n");
-  write("sys/fs/cgroup/job/memory.current", "300000\n");
-  write("sys/fs/cgroup/job/memory.stat", "anon 5\ninactive_file 40000\nactive_file 2000\n");
-  EXPECT_EQ(cpu::available_host_bytes(root), 242000);
-}
-
-TEST_F(AvailableMemory, HeedsAVersion1LimitInAContainerThatSeesOnlyItsOwnGroup) {
-  write("proc/self/cgroup", "5:cpu,cpuacct:/docker/1f\n4:memory:/docker/1f\n");
-  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "700000\n");
-  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "100000\n");
-  EXPECT_EQ(cpu::available_host_bytes(root), 600000);
 }
 
 LOCKSTEP_OP_SUITE(CpuSchedule, cpu_targets({DType::F32, DType::BF16}));

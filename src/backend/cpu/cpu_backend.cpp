@@ -12,6 +12,7 @@
 #include "backend/cpu/processor.h"
 #include "core/error.h"
 #include "core/host.h"
+#include "core/resource_limits.h"
 
 namespace lockstep {
 namespace cpu {

@@ -1,14 +1,11 @@
 #pragma once
 
 #include "backend/backend.h"
-#include "core/resource_limits.h"
 
 namespace lockstep::cpu {
 
 // Committed only as it is touched, and in huge pages if it is large.
 Buffer allocate_host(int64_t bytes);
-
-using lockstep::available_host_bytes;
 
 // A separate block of memory for each thread.
 class ThreadScratch {

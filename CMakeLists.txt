@@ -15,7 +15,8 @@ if(LOCKSTEP_FUZZ)
   return()
 endif()
 
-foreach(part core backend backend/cpu backend/cuda parallel checkpoint text models engine job compat cli api)
+foreach(part core backend backend/cpu backend/cuda parallel checkpoint text models convert engine protocol measure
+             job compat cli api)
   add_subdirectory(src/${part})
 endforeach()
 add_subdirectory(tools)

@@ -35,15 +35,16 @@ int run(World& world, const std::string& named_ini) {
   std::optional<FoundGemmConfig> gemm_config;
   if (options.gemm_profile.empty()) options.gemm_profile = gemm_config.emplace(world).path();
   Session session(world, options);
-  check_against_model(ini, session.info(), job.row_length());
+  check_against_model(ini, session.source(), job.row_length());
   if (gemm_config) {
     gemm_config->advise(
         session, {settings.batch, settings.decoding.beam_width, std::max<int64_t>(job.longest_prompt(), 1),
-                  *options.fallback_sizes, *options.dtype, session.layout().sizes().tensor});
+                  settings.sizes, *options.dtype, session.layout().sizes().tensor});
   }
 
   session.run([&](Engine& engine) {
-    print(fmt::format("Total ranks: {}.\nDevice {}\n", world.size(), session.backend().description()));
+    engine.apply_rules(job.rules());
+    print(fmt::format("Total ranks: {}.\nDevice {}\n", world.size(), session.backend().info().description));
     const std::vector<Tokens> rows = job.rows(engine.generate(job.requests()));
     File::create("out").write(format_out_file(rows));
     print(format_out_summary(rows));

@@ -7,7 +7,7 @@
 #include "compat/python_list.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "engine/session.h"
+#include "engine/runtime/session.h"
 
 using namespace lockstep;
 

@@ -1,5 +1,6 @@
 """Checks that includes point one way, and that CUDA's and MPI's headers stay in their folders."""
 
+import posixpath
 import re
 import sys
 from collections.abc import Iterator
@@ -7,17 +8,29 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# A part may include its own headers, and those of any part on an earlier level.
+# A folder may include its own headers, and those of any folder on an earlier level. Names with a space between
+# them count as one folder.
 LEVELS = [
     ["core"],
-    ["backend", "text", "checkpoint"],
-    ["models", "parallel"],
-    ["engine"],
-    ["job", "compat", "cli"],
-    ["api"],
+    ["backend backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels", "text", "checkpoint"],
+    ["checkpoint/formats"],
+    ["checkpoint/shards"],
+    ["checkpoint/layouts"],
+    ["models models/layers", "parallel"],
+    ["models/families"],
+    ["models/loading"],
+    ["engine/scheduling", "convert"],
+    ["engine/decoding"],
+    ["engine", "protocol"],
+    ["engine/gpu_check"],
+    ["engine/runtime"],
+    ["job", "measure", "cli", "api"],
+    ["compat"],
     ["tools", "examples"],
 ]
-LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+PLACE_OF = {
+    folder: (level, part) for level, parts in enumerate(LEVELS) for part in parts for folder in part.split()
+}
 CONFINED = {
     r"mpi\.h": "src/parallel/",
     r"(cuda\w*|cublas\w*|nccl|nvtx3/\w+)\.h|backend/cuda/.*": "src/backend/cuda/",
@@ -26,11 +39,16 @@ CONFINED = {
 
 
 def problems(name: str, text: str) -> Iterator[str]:
-    part = name.removeprefix("src/").split("/")[0]
+    own = posixpath.dirname(name.removeprefix("src/")) if name.startswith("src/") else name.split("/")[0]
+    if own not in PLACE_OF:
+        yield f"{name} is in a folder that has no level; add {own} to LEVELS"
+        return
+    level, part = PLACE_OF[own]
     for header in re.findall(r'^\s*#\s*include [<"](.+)[>"]', text, re.MULTILINE):
-        other = header.split("/")[0]
-        if other != part and LEVEL_OF.get(other, -1) >= LEVEL_OF[part]:
-            yield f"{name} includes {header}, but {other} is not below {part}"
+        other = posixpath.dirname(header)
+        other_level, other_part = PLACE_OF.get(other, (-1, ""))
+        if other_part != part and other_level >= level:
+            yield f"{name} includes {header}, but {other} is not below {own}"
         for pattern, folder in CONFINED.items():
             if re.fullmatch(pattern, header) and not name.startswith(folder):
                 yield f"{name} includes {header}, which belongs only under {folder}"

@@ -138,26 +138,30 @@ def exactly_quantizable(rows: int, cols: int, is_head: bool) -> Tensor:
     return weights * 2 ** (1.3 / cols**0.5 / weights.std()).log2().round()
 
 
-def random_model(fixture: Fixture) -> Any:
+def randomize(name: str, parameter: Tensor, stored_transposed: bool = False) -> None:
     """Every parameter matters: unlike a fresh model's, biases are not 0 and norms are not 1."""
+    if name.endswith("A_log"):
+        parameter.uniform_(-2, 1)
+    elif name.endswith("bias"):
+        parameter.normal_(0, 0.2)
+    elif parameter.ndim == 1:
+        parameter.normal_(1, 0.2)
+    else:
+        parameter.normal_(0, 1.3 / parameter.shape[0 if stored_transposed else -1] ** 0.5)
+
+
+def random_model(fixture: Fixture) -> Any:
     keys = dict(vocab_size=101, num_hidden_layers=2, bos_token_id=0, eos_token_id=0)
     if "mamba" not in fixture.model_type:
         keys["max_position_embeddings"] = 128
     config = transformers.AutoConfig.for_model(fixture.model_type, **{**keys, **fixture.config})
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
-            parameter.uniform_(-2, 1)
-        elif name.endswith("bias"):
-            parameter.normal_(0, 0.2)
-        elif parameter.ndim == 1:
-            parameter.normal_(1, 0.2)
-        elif fixture.survives_quantizing:
+        if fixture.survives_quantizing and parameter.ndim == 2:
             rows, cols = parameter.shape
             parameter.copy_(exactly_quantizable(rows, cols, is_head=".layers." not in name))
         else:
-            stored_transposed = fixture.model_type == "gpt2" and ".h." in name
-            parameter.normal_(0, 1.3 / parameter.shape[0 if stored_transposed else -1] ** 0.5)
+            randomize(name, parameter, stored_transposed=fixture.model_type == "gpt2" and ".h." in name)
     return model.to(fixture.dtype)
 
 

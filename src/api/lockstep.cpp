@@ -1,26 +1,43 @@
 #include "lockstep/lockstep.h"
 
-#include "cli/run_flags.h"
-#include "core/error.h"
-#include "engine/session.h"
+#include <nlohmann/json.hpp>
+
+#include "core/exit_status.h"
+#include "engine/runtime/session.h"
+#include "protocol/request_parser.h"
 
 namespace lockstep {
 namespace {
 
+OrderedJson as_request(const Prompt& prompt) {
+  return {{"prompt", std::visit([](const auto& input) { return OrderedJson(input); }, prompt.input)},
+          {"max_tokens", prompt.max_tokens},
+          {"temperature", prompt.temperature},
+          {"top_k", prompt.top_k},
+          {"top_p", prompt.top_p},
+          {"repetition_penalty", prompt.repetition_penalty},
+          {"seed", prompt.seed ? OrderedJson(*prompt.seed) : OrderedJson()},
+          {"stop", prompt.stop},
+          {"ignore_eos", prompt.ignore_eos}};
+}
+
+Output output_of(Result result) {
+  if (!result.error.empty()) return {.error = std::move(result.error)};
+  Completion& completion = result.completions[0];
+  return {.text = std::move(completion.text),
+          .token_ids = std::move(completion.tokens),
+          .stopped = completion.finish_reason == FinishReason::Stop};
+}
+
 class EngineGenerator final : public Generator {
  public:
-  EngineGenerator(Engine& engine, const Tokenizer* tokenizer) : engine_(engine), tokenizer_(tokenizer) {}
+  EngineGenerator(Engine& engine, const RequestParser& parser) : engine_(engine), parser_(parser) {}
 
   void submit(const Prompt& prompt, std::function<void(Output)> done) override {
-    Request request{.decoding = decoding_of(prompt, submitted_++)};
-    try {
-      request.prompt = tokens_of(prompt);
-    } catch (const Error& error) {
-      done({.error = error.what()});
-      return;
-    }
+    ParsedLine parsed = parser_.parse(as_request(prompt), submitted_++);
+    if (!parsed.label.error.empty()) return done({.error = parsed.label.error});
     while (!engine_.idle() && !engine_.wants_requests()) engine_.step();
-    engine_.submit(std::move(request),
+    engine_.submit(std::move(parsed.requests[0]),
                    [done = std::move(done)](Result&& result) { done(output_of(std::move(result))); });
   }
 
@@ -29,36 +46,8 @@ class EngineGenerator final : public Generator {
   }
 
  private:
-  static Decoding decoding_of(const Prompt& prompt, int64_t position) {
-    Decoding decoding;
-    decoding.max_tokens = prompt.max_tokens;
-    decoding.temperature = prompt.temperature;
-    decoding.top_k = prompt.top_k;
-    decoding.top_p = prompt.top_p;
-    decoding.repetition_penalty = prompt.repetition_penalty;
-    decoding.seed = prompt.seed.value_or(derive_seed(0, position));
-    decoding.stop = prompt.stop;
-    decoding.ignore_eos = prompt.ignore_eos;
-    return decoding;
-  }
-
-  static Output output_of(Result result) {
-    if (!result.error.empty()) return {.error = std::move(result.error)};
-    Completion& completion = result.completions[0];
-    return {.text = std::move(completion.text),
-            .token_ids = std::move(completion.tokens),
-            .stopped = completion.finish_reason == FinishReason::Stop};
-  }
-
-  Tokens tokens_of(const Prompt& prompt) const {
-    if (const auto* ids = std::get_if<Tokens>(&prompt.input)) return *ids;
-    if (tokenizer_ == nullptr)
-      fail("the prompt is text, but this model has no tokenizer. Name one, or use ids");
-    return tokenizer_->encode(std::get<std::string>(prompt.input), true);
-  }
-
   Engine& engine_;
-  const Tokenizer* tokenizer_;
+  const RequestParser& parser_;
   int64_t submitted_ = 0;
 };
 
@@ -73,8 +62,10 @@ void run(World& world, const ModelOptions& model, const std::function<void(Gener
   options.max_batch = model.max_batch;
   options.watchdog_seconds = 0;  // The other ranks wait for as long as `use` likes.
   Session session(world, options);
+  const RequestParser parser({}, false,
+                             {session.tokenizer(), session.request_limits(), session.info().start_token});
   session.run([&](Engine& engine) {
-    EngineGenerator generator(engine, session.tokenizer());
+    EngineGenerator generator(engine, parser);
     use(generator);
   });
 }

@@ -3,9 +3,9 @@ set_source_files_properties(arena.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_CH
 
 # A program and a plug-in work together only if these headers were the same for both.
 set(interface "")
-foreach(header backend/backend.h backend/choice.h backend/cuda_plugin.h backend/gemm_table.h backend/group.h
-               backend/ops.h backend/step.h backend/variants.h core/dtype.h core/error.h core/matrix.h
-               core/quantize.h)
+foreach(header backend/backend.h backend/cuda_plugin.h backend/device_info.h backend/gemm_table.h backend/group.h
+               backend/memory.h backend/ops.h backend/sampling.h backend/step.h backend/tuner.h backend/variants.h
+               core/dtype.h core/error.h core/matrix.h core/quantize.h)
   file(SHA256 ${PROJECT_SOURCE_DIR}/src/${header} digest)
   string(SHA256 interface "${interface}${digest}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${header})

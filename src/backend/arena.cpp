@@ -10,9 +10,9 @@ constexpr int64_t kAlignment = 256;
 
 }  // namespace
 
-Arena::Arena(Backend& backend, Memory use, int64_t total_bytes)
-    : backend_(&backend), use_(use), total_(total_bytes) {
-  if (!kChecked && total_bytes > 0) buffers_.push_back(backend.allocate(total_bytes, use));
+Arena::Arena(DeviceMemory& memory, Memory use, int64_t total_bytes)
+    : memory_(&memory), use_(use), total_(total_bytes) {
+  if (!kChecked && total_bytes > 0) buffers_.push_back(memory.allocate(total_bytes, use));
 }
 
 std::byte* Arena::take(int64_t bytes) {
@@ -20,7 +20,7 @@ std::byte* Arena::take(int64_t bytes) {
   used_ += round_up(bytes, kAlignment);
   if (measuring() || bytes == 0) return nullptr;
   if (used_ > total_) fail("internal error: buffers need {} bytes, but {} were planned", used_, total_);
-  if (kChecked) return buffers_.emplace_back(backend_->allocate(bytes, use_)).get();
+  if (kChecked) return buffers_.emplace_back(memory_->allocate(bytes, use_)).get();
   return buffers_.front().get() + offset;
 }
 

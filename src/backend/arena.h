@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/memory.h"
 
 namespace lockstep {
 
@@ -11,17 +11,17 @@ namespace lockstep {
 class Arena {
  public:
   Arena() = default;
-  Arena(Backend& backend, Memory use, int64_t total_bytes);
+  Arena(DeviceMemory& memory, Memory use, int64_t total_bytes);
 
   std::byte* take(int64_t bytes);
   // Rows are padded to a multiple of 16 elements.
   Matrix take_matrix(DType dtype, int64_t rows, int64_t cols);
 
-  bool measuring() const { return backend_ == nullptr; }
+  bool measuring() const { return memory_ == nullptr; }
   int64_t used_bytes() const { return used_; }
 
  private:
-  Backend* backend_ = nullptr;
+  DeviceMemory* memory_ = nullptr;
   Memory use_ = Memory::Scratch;
   int64_t total_ = 0;
   int64_t used_ = 0;

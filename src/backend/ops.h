@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "backend/step.h"
 #include "core/matrix.h"
@@ -63,15 +64,13 @@ struct LinearArgs {
   // Sums `out` over the ranks afterwards, with no bias or activation. Whole strides are summed, so columns
   // past out.cols ride along. `out` then starts at column 0 of Memory::Collective.
   bool reduce = false;
-  Matrix out;  // Activation dtype or fp32.
-  // A promise that the bias is zero before activation_from, and that no op touches the later columns until
-  // the next linear one. A back end may leave their bias and activation until then.
-  bool activation_may_wait = false;
+  Matrix out;             // Activation dtype or fp32.
+  int64_t bias_from = 0;  // The bias is zero before this column, so a back end need not add it there.
 };
 
 enum class NormKind { Layer, Rms };
 
-// residual += delta + bias; out = norm(residual) * weight + norm_bias.
+// residual += (delta + bias) * multiplier; out = norm(residual) * weight + norm_bias.
 struct AddNormArgs {
   Matrix delta;                 // Activation dtype or fp32.
   const float* bias = nullptr;  // Optional.
@@ -87,11 +86,10 @@ struct AddNormArgs {
   const float* weight = nullptr;
   const float* norm_bias = nullptr;  // Optional.
   Matrix out;
-  // If this has rows, the next op multiplies `out` by such weights. A back end may prepare for that.
-  MatrixShape next_weight;
+  float multiplier = 1;
 };
 
-enum class RotaryPairs { Adjacent, Halves };  // Lanes (2i, 2i + 1), or (i, i + rotary_dim / 2).
+enum class RotaryPairs { Adjacent, Halves };  // Dimensions (2i, 2i + 1), or (i, i + rotary_dim / 2).
 
 // Rotates q and k, stores k and v in the cache, and attends causally over each run's pages. Query head h
 // reads KV head h / (heads / kv_heads). The result replaces q; k and v are left unspecified.
@@ -103,10 +101,10 @@ struct AttentionArgs {
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
   float scale = 0;
-  int64_t rotary_dim = 0;  // The lanes of each head that rotate, from the first; even, or 0.
+  int64_t rotary_dim = 0;  // The dimensions of each head that rotate, from the first; even, or 0.
   RotaryPairs pairs = RotaryPairs::Adjacent;
   const float* rotary_table = nullptr;  // [positions, rotary_dim / 2, (cos, sin)]
-  CacheView cache;                      // Backend::page_bytes(kv_heads, head_dim) of each page.
+  CacheView cache;                      // DeviceMemory::page_bytes(kv_heads, head_dim) of each page.
 };
 
 // out_t = silu(bias + sum over j of weight[j] * in_(t - taps + 1 + j)), per channel, within each sequence.
@@ -129,7 +127,7 @@ inline constexpr int64_t kMaxStateSize = 256;
 // Mamba-1, for channel c and state index n:
 //   dt = softplus(dt_weight * dt_low + dt_bias);  h[c,n] = exp(dt[c] a[n,c]) h[c,n] + dt[c] b[n] x[c]
 //   out[c] = (sum over n of h[c,n] c[n] + d[c] x[c]) * silu(z[c])
-struct ChannelScanArgs {
+struct SelectiveScanArgs {
   Matrix x;                // [channels]
   Matrix z;                // [channels]
   Matrix dt_low;           // [dt rank]
@@ -143,10 +141,10 @@ struct ChannelScanArgs {
   Matrix out;       // Overlaps no input, so it may hold dt on the way.
 };
 
-// Mamba-2, for head j, lane p and the head's group g:
+// Mamba-2, for head j, its channel p and the head's group g:
 //   dt = clamp(softplus(dt[j] + dt_bias[j]));  h[j,p,n] = exp(dt a[j]) h[j,p,n] + dt b[g,n] x[j,p]
 //   out[j,p] = (sum over n of h[j,p,n] c[g,n] + d[j] x[j,p]) * silu(z[j,p])
-struct HeadScanArgs {
+struct SsdScanArgs {
   Matrix x;   // [heads * head_dim]
   Matrix z;   // [heads * head_dim]
   Matrix dt;  // [heads]
@@ -190,6 +188,15 @@ struct GatherArgs {
   Matrix out;
 };
 
+// A norm and an MLP: `up` reads norm.out, and `down` reads columns that include all that `up` activates.
+struct NormMlpArgs {
+  AddNormArgs norm;
+  LinearArgs up;
+  // GPT-J's, which runs between the two products, on the columns of up.out before up.activation_from.
+  std::optional<AttentionArgs> attention;
+  LinearArgs down;
+};
+
 // Calls may return before the work is done; they take effect in order. A row's result never depends on the
 // other rows, or on how its sequence was cut into runs: always on the CPU, and on a GPU if deterministic.
 class Ops {
@@ -201,10 +208,22 @@ class Ops {
   virtual void add_norm(const Step& step, const AddNormArgs& args) = 0;
   virtual void attention(const Step& step, const AttentionArgs& args) = 0;
   virtual void causal_conv(const Step& step, const ConvArgs& args) = 0;
-  virtual void channel_scan(const Step& step, const ChannelScanArgs& args) = 0;
-  virtual void head_scan(const Step& step, const HeadScanArgs& args) = 0;
+  virtual void selective_scan(const Step& step, const SelectiveScanArgs& args) = 0;
+  virtual void ssd_scan(const Step& step, const SsdScanArgs& args) = 0;
   virtual void group_norm(const GroupNormArgs& args) = 0;
   virtual void gather_rows(const Step& step, const GatherArgs& args) = 0;
+
+  // Fused ops give the same bits as these calls in turn. A back end overrides one to save a pass or a launch.
+  // `projection` reads norm.out.
+  virtual void norm_linear(const Step& step, const AddNormArgs& norm, const LinearArgs& projection) {
+    add_norm(step, norm);
+    linear(projection);
+  }
+  virtual void norm_mlp(const Step& step, const NormMlpArgs& args) {
+    norm_linear(step, args.norm, args.up);
+    if (args.attention) attention(step, *args.attention);
+    linear(args.down);
+  }
 
   // For profilers and error messages: the ops that follow belong to this layer.
   virtual void begin_layer(int /*layer*/) {}

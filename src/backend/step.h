@@ -20,9 +20,9 @@ struct Run {
   int32_t first_page = 0;
 };
 
-// A token id that stands for the result of choice `index` of the most recent choose(). It lets the host
-// start a step before the previous one's tokens have come back.
-constexpr int32_t chosen_token(int32_t index) { return -1 - index; }
+// A token id that stands for the winner of request `index` in the most recent Sampler::sample(). It lets the
+// host start a step before the previous one's tokens have come back.
+constexpr int32_t sampled_token(int32_t index) { return -1 - index; }
 
 // One step's input, in host memory: a flat, unpadded list of tokens, one row each.
 struct Batch {
@@ -37,7 +37,7 @@ struct StepLimits {
   int64_t rows = 0;
   int64_t runs = 0;
   int64_t outputs = 0;
-  int64_t choices = 0;
+  int64_t samples = 0;
   int64_t positions = 0;     // The longest sequence.
   int64_t page_entries = 0;  // Batch::pages.size().
 };

@@ -1,12 +1,14 @@
 pkg_check_modules(INIH REQUIRED IMPORTED_TARGET inih)
 pkg_check_modules(LIBZIP REQUIRED IMPORTED_TARGET libzip)
 
-lockstep_library(ini SOURCES ini.cpp PUBLIC lockstep_core PRIVATE PkgConfig::INIH)
+lockstep_library(ini SOURCES formats/ini.cpp PUBLIC lockstep_core PRIVATE PkgConfig::INIH)
 
 lockstep_library(checkpoint
-  SOURCES checkpoint.cpp checksum.cpp faster_transformer.cpp folder.cpp hub.cpp hugging_face.cpp json_object.cpp
-          mesh_jax.cpp npy.cpp original_mamba.cpp pickle.cpp quantized.cpp safetensors.cpp shard_reader.cpp
-          shard_writer.cpp tensor.cpp torch_file.cpp views.cpp zip.cpp
+  SOURCES checkpoint.cpp checksum.cpp folder.cpp hub.cpp json_object.cpp quantized.cpp tensor.cpp views.cpp
+          formats/npy.cpp formats/pickle.cpp formats/safetensors.cpp formats/torch_file.cpp formats/zip.cpp
+          layouts/detect.cpp layouts/faster_transformer.cpp layouts/hugging_face.cpp layouts/mesh_jax.cpp
+          layouts/original_mamba.cpp
+          shards/reader.cpp shards/writer.cpp
   PUBLIC lockstep_core
   PRIVATE lockstep_ini PkgConfig::LIBZIP PkgConfig::XXHASH)
 set_source_files_properties(tensor.cpp views.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

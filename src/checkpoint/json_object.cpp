@@ -56,9 +56,12 @@ JsonObject::JsonObject(std::shared_ptr<const Json> value, std::string origin, st
     : value_(std::move(value)), origin_(std::move(origin)), path_(std::move(path)) {}
 
 JsonObject JsonObject::parse(std::string_view text, const std::string& origin) {
-  auto value = std::make_shared<const Json>(parse_json(wrap_special_floats(text), origin));
-  if (!value->is_object()) fail("{}: expected a JSON object, found {}", origin, describe(*value));
-  return {std::move(value), origin, ""};
+  return of(parse_json(wrap_special_floats(text), origin), origin);
+}
+
+JsonObject JsonObject::of(Json object, const std::string& origin) {
+  if (!object.is_object()) fail("{}: expected a JSON object, found {}", origin, describe(object));
+  return {std::make_shared<const Json>(std::move(object)), origin, ""};
 }
 
 JsonObject JsonObject::read(const std::filesystem::path& path) {
@@ -157,14 +160,12 @@ JsonObject JsonObject::object(const std::string& key) const {
   return {std::shared_ptr<const Json>(value_, find(key)), origin_, std::move(path)};
 }
 
-JsonObject JsonObject::with(const std::string& key, std::string_view json) const {
+JsonObject JsonObject::with(const std::string& key, Json value) const {
   auto copy = std::make_shared<Json>(*value_);
-  (*copy)[key] = parse_json(json, origin_);
+  (*copy)[key] = std::move(value);
   return {std::move(copy), origin_, path_};
 }
 
-std::string JsonObject::dump() const { return value_->dump(); }
-
-std::string JsonObject::dump(const std::string& key) const { return has(key) ? find(key)->dump() : "null"; }
+std::string JsonObject::dump() const { return value_->dump(-1, ' ', false, Json::error_handler_t::replace); }
 
 }  // namespace lockstep

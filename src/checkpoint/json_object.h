@@ -23,6 +23,7 @@ class JsonObject {
  public:
   // Also takes Python's Infinity and NaN, bare or as {"__float__": "Infinity"}.
   static JsonObject parse(std::string_view text, const std::string& origin);
+  static JsonObject of(Json object, const std::string& origin);
   static JsonObject read(const std::filesystem::path& path);
 
   const std::string& origin() const { return origin_; }
@@ -47,11 +48,10 @@ class JsonObject {
   // Throws "<origin>: <key> is <value>; expected <expected>".
   [[noreturn]] void refuse(const std::string& key, std::string_view expected) const;
 
-  // A copy in which the key holds the given JSON text.
-  JsonObject with(const std::string& key, std::string_view json) const;
+  JsonObject with(const std::string& key, Json value) const;  // A copy in which the key holds that value.
+  const Json& json() const { return *value_; }
   // Keys are sorted, so equal objects give equal text.
   std::string dump() const;
-  std::string dump(const std::string& key) const;
 
  private:
   JsonObject(std::shared_ptr<const Json> value, std::string origin, std::string path);

@@ -19,10 +19,6 @@ void require_model_or_preset(const RunOptions& options);
 // The device flags, and those for the rank layout, memory, batching, the profile and the watchdog.
 void add_run_flags(Command& command, RunOptions& options);
 
-// These throw an Error that lists the names they know. "auto" gives no dtype.
-Device device_named(const std::string& name);
-std::optional<DType> dtype_named(const std::string& name);
-Quantization quantization_named(const std::string& name);
 // "12G", "512MiB", "1.5 GB" or plain bytes. K, M, G and T are powers of 1000; KiB and so on, of 1024.
 int64_t parse_size(const std::string& text);
 

@@ -1,3 +1,3 @@
 lockstep_library(compat
-  SOURCES gemm_config.cpp gptj_ini.cpp gptj_job.cpp id_lists.cpp python_list.cpp
-  PUBLIC lockstep_engine lockstep_ini)
+  SOURCES gemm_config.cpp gptj_ini.cpp gptj_job.cpp gptj_rules.cpp gptj_sizes.cpp id_lists.cpp python_list.cpp
+  PUBLIC lockstep_measure lockstep_ini)

@@ -6,8 +6,7 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/log.h"
-#include "engine/tune_model.h"
-#include "parallel/cores.h"
+#include "measure/tuning.h"
 
 namespace lockstep {
 namespace {
@@ -23,21 +22,24 @@ std::vector<GemmKey> keys_of(const GemmSizes& sizes, const MemoryPlan& plan) {
 
 Profile read_if_usable() {
   try {
-    return read_profile(kFileName);
+    const std::string text = read_file(kFileName, kLargestProfile);
+    if (!without_bom(text, kFileName).starts_with("batch_size")) return parse_profile(text, kFileName);
+    log::info("{} was written by FasterTransformer, whose algorithm ids mean nothing here; running untuned",
+              kFileName);
   } catch (const Error& error) {
     log::warn("ignoring {}", error.what());
-    return {};
   }
+  return {};
 }
 
-std::string command_for(const GemmSizes& sizes, std::optional<int64_t> cpu_threads) {
+std::string command_for(const GemmSizes& sizes, int cpu_threads) {
   const auto data_type = std::ranges::find(kDataTypes, sizes.dtype) - kDataTypes;
   const std::filesystem::path folder = std::filesystem::proximate(program_folder());
   std::string command =
       fmt::format("{}{}/gpt_gemm {} {} {} {} {} {} {} {} {}", folder == "bin" ? "./" : "", folder.string(),
                   sizes.batch, sizes.beam_width, sizes.prompt_tokens, sizes.model.heads, sizes.model.head_dim,
                   sizes.model.mlp_width, sizes.model.vocab, data_type, sizes.tensor_ranks);
-  if (cpu_threads) command += fmt::format(" --device cpu --threads {}", *cpu_threads);
+  if (cpu_threads > 0) command += fmt::format(" --device cpu --threads {}", cpu_threads);
   return command;
 }
 
@@ -46,7 +48,7 @@ std::string command_for(const GemmSizes& sizes, std::optional<int64_t> cpu_threa
 void write_gemm_config(World& world, const GemmSizes& sizes, RunOptions options, bool append) {
   if (world.size() > 1)
     fail_usage("gpt_gemm is one process, whatever tensor_para_size is; run it without mpirun");
-  const std::unique_ptr<ModelSource> source = open_gptj_layer(sizes.model);
+  const std::unique_ptr<ModelSource> source = open_random_model(sizes.model.as_config("the given sizes"));
   source->check_rank_count(sizes.tensor_ranks);
   options.dtype = sizes.dtype;
   options.max_batch = sizes.batch * sizes.beam_width;
@@ -59,8 +61,7 @@ void write_gemm_config(World& world, const GemmSizes& sizes, RunOptions options,
 }
 
 FoundGemmConfig::FoundGemmConfig(World& world)
-    : exists_(world.rank() == 0 && std::filesystem::exists(kFileName)),
-      default_threads_(share_cores(world).threads) {
+    : exists_(world.rank() == 0 && std::filesystem::exists(kFileName)) {
   if (exists_) profile_ = read_if_usable();
   if (!profile_.empty()) path_ = kFileName;
   world.all().broadcast(path_);
@@ -69,13 +70,13 @@ FoundGemmConfig::FoundGemmConfig(World& world)
 void FoundGemmConfig::advise(Session& session, const GemmSizes& run) const {
   const std::vector<GemmKey> needed = keys_of(run, session.memory_plan());
   if (!exists_) return;
-  const Backend& backend = session.backend();
-  const std::string device = backend.tuning_identity();
+  Backend& backend = session.backend();
+  const std::string device = backend.tuner().identity();
   std::set<MatrixShape> shapes;
   std::set<GemmKey> usable;
   for (const ProfileEntry& entry : profile_) {
     shapes.insert(entry.key.weight);
-    if (entry.device == device && entry.dtype == backend.dtype()) usable.insert(entry.key);
+    if (entry.device == device && entry.dtype == backend.info().dtype) usable.insert(entry.key);
   }
   if (std::ranges::all_of(needed, [&](const GemmKey& key) { return usable.contains(key); })) return;
 
@@ -85,9 +86,8 @@ void FoundGemmConfig::advise(Session& session, const GemmSizes& run) const {
                         : !same_model ? "was tuned for sizes that do not match this model and its rank count"
                         : usable.empty() ? "was tuned for another device, thread count or data_type"
                                          : "was tuned for a smaller batch or shorter prompts";
-  const int64_t threads = session.options().threads > 0 ? session.options().threads : default_threads_;
   log::warn("{} {}. The run is still correct; to tune for it: {}", kFileName, problem,
-            command_for(run, backend.is_gpu() ? std::nullopt : std::optional(threads)));
+            command_for(run, backend.info().host_threads));
 }
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 #pragma once
 
-#include "engine/session.h"
+#include "compat/gptj_sizes.h"
+#include "engine/runtime/profile.h"
+#include "engine/runtime/session.h"
 
 // gemm_config.in, which gpt_gemm writes and gptj_example finds in the working folder. Its content is one of
 // Lockstep's tuning profiles.
@@ -11,7 +13,7 @@ struct GemmSizes {
   int64_t batch = 0;
   int64_t beam_width = 0;
   int64_t prompt_tokens = 0;
-  FallbackSizes model;
+  GptjSizes model;
   DType dtype = DType::F32;
   int64_t tensor_ranks = 1;
 };
@@ -36,7 +38,6 @@ class FoundGemmConfig {
   bool exists_ = false;  // This and the profile are known to rank 0 only.
   Profile profile_;
   std::string path_;
-  int default_threads_ = 0;  // How mpirun binds the ranks decides this, and gpt_gemm cannot see that.
 };
 
 }  // namespace lockstep

@@ -62,7 +62,7 @@ bool is_early_ini(const Ini& ini) {
   return ini.has(kInstance, "is_half") && !ini.has(kInstance, "data_type");
 }
 
-FallbackSizes read_sizes(const Ini& ini) {
+GptjSizes read_sizes(const Ini& ini) {
   const std::string name = model_section(ini);
   const Section model{ini, name};
   const int64_t heads = model.integer("head_num", 1, kLargestSize);
@@ -91,7 +91,6 @@ RunOptions read_options(const Ini& ini) {
   RunOptions options;
   options.model = ini.text(kInstance, "model_dir");
   if (options.model.empty()) ini.reject(kInstance, "model_dir", "the checkpoint's folder");
-  options.fallback_sizes = read_sizes(ini);
   options.dtype = read_dtype(ini);
   options.tensor_ranks = instance.integer("tensor_para_size", 1, 4096);
   options.stages = instance.integer("pipeline_para_size", 1, 4096);
@@ -138,8 +137,6 @@ Decoding read_decoding(const Ini& ini, int32_t end_token) {
   decoding.min_tokens = instance.integer("min_length", 0, kLargestSize, 0);
   decoding.seed = Section{ini, kOurs}.integer("seed", 0, INT64_MAX, 0);
   decoding.repetition_penalty = instance.number("repetition_penalty", 0.001, 1000, 1);
-  decoding.presence_penalty = instance.number("presence_penalty", -1000, 1000, 0);
-  decoding.presence_counts_prompt = decoding.presence_penalty != 0;
   decoding.ignore_eos = true;  // The ini's end_id takes the place of the checkpoint's.
   decoding.stop_token_ids = {end_token};
   decoding.beam_width = instance.integer("beam_width", 1, kMaxBeamWidth);
@@ -176,8 +173,12 @@ void warn_of_unknown_sections(const Ini& ini, const std::string& model) {
 }  // namespace
 
 GptjSettings read_gptj_settings(const Ini& ini) {
-  GptjSettings settings{.options = read_options(ini)};
-  settings.decoding = read_decoding(ini, settings.options.fallback_sizes->end_token);
+  GptjSettings settings;
+  settings.options = read_options(ini);
+  settings.sizes = read_sizes(ini);
+  settings.options.fallback_config = settings.sizes.as_config("the sizes in the run's ini");
+  settings.presence_penalty = Section{ini, kInstance}.number("presence_penalty", -1000, 1000, 0);
+  settings.decoding = read_decoding(ini, settings.sizes.end_token);
   settings.batch = Section{ini, kRequest}.integer("request_batch_size", 1, kLargestBatch);
   return settings;
 }
@@ -197,15 +198,20 @@ void warn_of_unknown_names(const Ini& ini) {
   }
 }
 
-void check_against_model(const Ini& ini, const ModelInfo& model, int64_t row_length) {
+void check_against_model(const Ini& ini, const ModelSource& source, int64_t row_length) {
+  const ModelInfo& model = source.info();
+  const LayerSpec& layer = source.spec().layers[0];
+  const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr;
+  const auto* mlp = layer.feed_forward ? std::get_if<MlpSpec>(&layer.feed_forward->block) : nullptr;
   const std::string section = model_section(ini);
-  if (model.heads == 0) {
+  if (attention == nullptr || mlp == nullptr) {
     const std::string expected = fmt::format("a model with attention, but it holds {}", model.family);
     ini.reject(kInstance, "model_dir", expected);
   }
   const std::pair<std::string_view, int64_t> sizes[] = {
-      {"head_num", model.heads},   {"size_per_head", model.head_dim}, {"inter_size", model.mlp_width},
-      {"vocab_size", model.vocab}, {"decoder_layers", model.layers},  {"rotary_embedding", model.rotary_dim}};
+      {"head_num", attention->heads},   {"size_per_head", attention->head_dim},
+      {"inter_size", mlp->width},       {"vocab_size", model.vocab},
+      {"decoder_layers", model.layers}, {"rotary_embedding", attention->rotary.dims()}};
   for (const auto& [key, size] : sizes) {
     if (ini.integer(section, key, size) != size)
       ini.reject(section, key, fmt::format("the checkpoint's {}", size));

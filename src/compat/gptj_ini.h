@@ -1,15 +1,18 @@
 #pragma once
 
-#include "checkpoint/ini.h"
-#include "engine/request.h"
+#include "checkpoint/formats/ini.h"
+#include "compat/gptj_sizes.h"
+#include "engine/decoding/request.h"
 #include "engine/run_options.h"
 
 namespace lockstep {
 
 // What a gptj_config.ini asks for.
 struct GptjSettings {
-  RunOptions options;  // Its fallback_sizes are the ini's sizes; its tensor_ranks is tensor_para_size.
-  Decoding decoding;   // With the ini's seed, from which each row derives its own.
+  GptjSizes sizes;
+  RunOptions options;          // Its tensor_ranks is tensor_para_size.
+  Decoding decoding;           // With the ini's seed, from which each row derives its own.
+  float presence_penalty = 0;  // For GptjRules.
   int64_t batch = 0;
 };
 
@@ -20,7 +23,7 @@ GptjSettings read_gptj_settings(const Ini& ini);
 void warn_of_unknown_names(const Ini& ini);
 
 // Throws, with both values, if a size in the ini is not the checkpoint's, or if its rows are too long for it.
-void check_against_model(const Ini& ini, const ModelInfo& model, int64_t row_length);
+void check_against_model(const Ini& ini, const ModelSource& source, int64_t row_length);
 
 // Throws if rows of the longest prompt plus the output would pass a limit in the ini.
 void check_length(const Ini& ini, int64_t prompt_tokens);

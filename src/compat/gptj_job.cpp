@@ -54,18 +54,18 @@ fs::path default_gptj_ini() {
   return fs::weakly_canonical(program_folder() / "../share/lockstep/configs/gptj_config.ini");
 }
 
-GptjJob::GptjJob(const Ini& ini, const GptjSettings& settings)
-    : end_token_(settings.options.fallback_sizes->end_token) {
-  const int64_t vocab = settings.options.fallback_sizes->vocab;
+GptjJob::GptjJob(const Ini& ini, const GptjSettings& settings) : end_token_(settings.sizes.end_token) {
+  const int64_t vocab = settings.sizes.vocab;
   std::vector<Tokens> prompts = read_prompts(ini, settings.batch, vocab);
   for (const Tokens& prompt : prompts) longest_prompt_ = std::max(longest_prompt_, std::ssize(prompt));
   check_length(ini, longest_prompt_);
-  prompts.resize(settings.batch, prompts.empty() ? Tokens{settings.options.fallback_sizes->start_token}
-                                                 : Tokens(longest_prompt_, end_token_));
+  prompts.resize(settings.batch,
+                 prompts.empty() ? Tokens{settings.sizes.start_token} : Tokens(longest_prompt_, end_token_));
 
   Decoding decoding = settings.decoding;
   decoding.bad_phrases = read_phrases(ini, "bad_words.csv", vocab);
-  decoding.stop_phrases = read_phrases(ini, "stop_words.csv", vocab);
+  rules_.presence_penalty = settings.presence_penalty;
+  rules_.stop_phrases = read_phrases(ini, "stop_words.csv", vocab);
   for (Tokens& prompt : prompts) {
     decoding.seed = derive_seed(settings.decoding.seed, std::ssize(requests_));
     requests_.push_back({std::move(prompt), decoding});
@@ -113,7 +113,7 @@ std::string format_out_summary(const std::vector<Tokens>& rows) {
 }
 
 std::string format_timing_line(const GptjSettings& settings, int64_t row_length, double seconds) {
-  const FallbackSizes& sizes = *settings.options.fallback_sizes;
+  const GptjSizes& sizes = settings.sizes;
   return fmt::format(
       "[INFO] request_batch_size {} beam_width {} head_num {} size_per_head {} total_output_len {} "
       "decoder_layers {} vocab_size {} FT-CPP-decoding-beamsearch-time {:.2f} ms\n",

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "compat/gptj_ini.h"
+#include "compat/gptj_rules.h"
 
 namespace lockstep {
 
@@ -15,6 +16,7 @@ class GptjJob {
   GptjJob(const Ini& ini, const GptjSettings& settings);
 
   const std::vector<Request>& requests() const { return requests_; }
+  const GptjRules& rules() const { return rules_; }
   int64_t longest_prompt() const { return longest_prompt_; }
   int64_t row_length() const { return longest_prompt_ + requests_[0].decoding.max_tokens; }
 
@@ -24,6 +26,7 @@ class GptjJob {
 
  private:
   std::vector<Request> requests_;
+  GptjRules rules_;
   int64_t longest_prompt_ = 0;  // 0 without start_ids.csv: rows then begin with start_id, which is not shown.
   int32_t end_token_;
 };

@@ -12,7 +12,7 @@ namespace {
 constexpr int32_t kFiller = -1;
 
 struct Row {
-  size_t line = 0;
+  int64_t line = 0;
   Tokens values;
 };
 
@@ -32,12 +32,11 @@ char separator_of(std::string_view content) {
 // Blank rows, and blank cells at the end of a row, are left out.
 std::vector<Row> parse_rows(std::string_view content, const std::string& name) {
   const char separator = separator_of(content);
-  const std::vector<std::string_view> lines = split_lines(content, name);
   std::vector<Row> rows;
-  for (size_t index = 0; index < lines.size(); ++index) {
-    if (index == 0 && lines[0].starts_with("sep=")) continue;  // Excel's own hint.
-    Row row{.line = index + 1};
-    std::string_view rest = lines[index];
+  for (LineReader lines = lines_of(content, name); const std::optional<Line> line = lines.next();) {
+    if (line->number == 1 && line->text.starts_with("sep=")) continue;  // Excel's own hint.
+    Row row{.line = line->number};
+    std::string_view rest = line->text;
     for (size_t column = 1; !rest.empty(); ++column) {
       const size_t end = std::min(rest.find(separator), rest.size());
       const std::string_view cell = trim(unquote(trim(rest.substr(0, end))));

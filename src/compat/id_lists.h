@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "engine/request.h"
+#include "engine/decoding/request.h"
 
 // FasterTransformer's CSV files of token ids, also as spreadsheets save them. `name` begins each message, and
 // every id must be below `vocab`.

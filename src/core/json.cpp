@@ -1,6 +1,7 @@
 #include "core/json.h"
 
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "core/error.h"
 #include "core/file.h"
@@ -26,22 +27,44 @@ void check_depth(std::string_view text, std::string_view what) {
   }
 }
 
-std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+// An ordered object for the parser to fill. Without the index, n keys would take n^2 steps, and a request may
+// have a million.
+template <class Key, class Value, class... Unused>
+struct IndexedObject : nlohmann::ordered_map<Key, Value> {
+  Value& operator[](const Key& key) {
+    const auto [place, is_new] = places.try_emplace(key, this->size());
+    if (is_new) this->emplace_back(key, Value());
+    return this->begin()[place->second].second;
+  }
+  std::unordered_map<Key, size_t> places;
+};
 
-}  // namespace
-
-Json parse_json(std::string_view text, std::string_view what) {
+template <class Value>
+Value parse(std::string_view text, std::string_view what) {
   check_depth(text, what);
   // The library would take it for the end, and drop the rest.
   if (const size_t zero = text.find('\0'); zero != text.npos) {
     fail("{}: not valid JSON: byte {} is a zero byte; expected UTF-8 text", what, zero + 1);
   }
   try {
-    return Json::parse(text);
+    return Value::parse(text);
   } catch (const Json::exception& error) {
     const std::string_view reason = reason_of(error);  // It may end "; last read: '<any amount of input>'".
     fail("{}: not valid JSON: {}", what, reason.substr(0, std::min<size_t>(reason.find("; last read"), 200)));
   }
+}
+
+template <class Value>
+std::string dump(const Value& value, int indent = -1) {
+  return value.dump(indent, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view what) { return parse<Json>(text, what); }
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view what) {
+  return parse<nlohmann::basic_json<IndexedObject>>(text, what);
 }
 
 Json read_json_file(const std::filesystem::path& path, int64_t max_bytes) {
@@ -56,6 +79,14 @@ std::string_view reason_of(const std::exception& error) {
 
 std::string describe(const Json& value) { return excerpt(dump(value)); }
 
-std::string quote_json(std::string_view text) { return dump(Json(text)); }
+std::string describe(const OrderedJson& value) { return excerpt(dump(value)); }
+
+// The library writes those spaces only in its form of many lines. No newline there is within a string.
+std::string json_line(const OrderedJson& value) {
+  std::string text = dump(value, 0);
+  for (size_t at = text.find(",\n"); at != text.npos; at = text.find(",\n", at)) text[++at] = ' ';
+  std::erase(text, '\n');
+  return text;
+}
 
 }  // namespace lockstep

@@ -8,12 +8,15 @@
 
 namespace lockstep {
 
-using Json = nlohmann::json;
+using Json = nlohmann::json;  // Sorts its keys, so equal values give equal text.
+// Keeps its keys in the order given, but finds one by looking through them all.
+using OrderedJson = nlohmann::ordered_json;
 
 inline constexpr int kMaxJsonDepth = 64;
 
 // Throws an Error that begins with `what` for broken JSON, or for nesting deeper than kMaxJsonDepth.
 Json parse_json(std::string_view text, std::string_view what);
+OrderedJson parse_ordered_json(std::string_view text, std::string_view what);
 Json read_json_file(const std::filesystem::path& path, int64_t max_bytes);
 
 // The text of a Json::exception without its "[json.exception.<id>] ".
@@ -21,8 +24,9 @@ std::string_view reason_of(const std::exception& error);
 
 // A short rendering of a value, for "found ..." in a message.
 std::string describe(const Json& value);
+std::string describe(const OrderedJson& value);
 
-// A JSON string literal. Bytes that are not UTF-8 become U+FFFD.
-std::string quote_json(std::string_view text);
+// One line, with a space after each comma and colon, and no newline. Bytes that are not UTF-8 become U+FFFD.
+std::string json_line(const OrderedJson& value);
 
 }  // namespace lockstep

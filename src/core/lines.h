@@ -1,13 +1,63 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "core/file.h"
 
 namespace lockstep {
 
-// The lines of a small text file, without its byte order mark and its LF, CRLF or CR line ends. Throws an
-// Error that begins with `what` for content that is not text.
-std::vector<std::string_view> split_lines(std::string_view content, std::string_view what);
+struct Line {
+  int64_t number = 0;  // From 1, counting blank lines too.
+  std::string text;    // Only its start, if it is too long.
+  bool too_long = false;
+  bool terminated = true;  // False for a last line that has no line end.
+};
+
+enum class LineEnds {
+  Usual,        // LF or CRLF; but CR in a text that has no LF within the longest line's length.
+  EveryReturn,  // LF, CRLF and CR alike.
+};
+
+// Gives the next bytes of a text, or none at its end.
+using ByteSource = std::function<std::string()>;
+
+// From `offset` on, in blocks of one size. The file must be regular, and outlive the source.
+ByteSource bytes_of_file(const File& file, int64_t offset = 0);
+ByteSource bytes_of_text(std::string text);
+
+// Reads lines as they arrive, in bounded memory. Blank lines and byte order marks are dropped.
+class LineReader {
+ public:
+  // `name` is for messages.
+  LineReader(ByteSource source, std::string name, int64_t longest_line, LineEnds ends = LineEnds::Usual);
+  // For a file of results, whose lines have no limit.
+  explicit LineReader(const File& file);
+
+  std::optional<Line> next();
+  // The bytes up to the end of the last line given.
+  int64_t offset() const { return consumed_ + position_; }
+
+ private:
+  bool read_more();
+  bool refill();
+  void find_line_ends();
+  std::optional<Line> next_raw();
+
+  ByteSource source_;  // Null after the end.
+  std::string name_;
+  int64_t longest_line_;
+  LineEnds ends_;
+  std::string buffer_;
+  size_t position_ = 0;
+  int64_t consumed_ = 0;  // Before the buffer.
+  int64_t number_ = 0;
+  bool after_return_ = false;
+};
+
+// Of a small file that is in memory, with any line ends. Throws, naming it, if it is not UTF-8 text.
+LineReader lines_of(std::string_view content, const std::string& name);
 
 std::string_view trim(std::string_view text, std::string_view characters = " \t");
 

@@ -61,54 +61,58 @@ void Engine::step() {
     runner_.keep_alive();
     return;
   }
-  // A step launched ahead would leave out the sequences that wait for an answer, and so split the batch.
-  const bool hold_back = runner_.can_chain() && !in_flight_.empty() && !all_chained_;
-  const bool launched = !hold_back && launch();
-  if (in_flight_.empty()) fail("internal error: {} requests are open, but none can run", active_.size());
-  if (!launched || std::ssize(in_flight_) == runner_.depth()) collect();
+  // A step started now would leave out the beams that wait for an answer, and so split the batch.
+  const bool must_wait = runner_.runs_ahead() && !in_flight_.empty() && !in_flight_.back().next_may_run_ahead;
+  if (must_wait || !start_forward()) {
+    if (in_flight_.empty()) fail("internal error: {} requests are open, but none can run", active_.size());
+    return collect();
+  }
+  if (runner_.runs_ahead()) {
+    // While the device runs this forward pass, the last step's tokens come back, and penalties take them in.
+    if (!in_flight_.empty()) collect();
+    request_samples();
+  } else {
+    request_samples();
+    if (std::ssize(in_flight_) == runner_.depth()) collect();
+  }
 }
 
-bool Engine::launch() {
-  scheduler_.plan(!in_flight_.empty(), plan_, outputs_);
-  if (plan_.batch.runs.empty()) return false;
-
-  plan_.choices.choices.clear();
-  plan_.choices.edits.clear();
-  all_chained_ = true;
-  std::vector<Asker>& askers = in_flight_.emplace_back();
-  std::vector<Ticket> tickets;
-  for (int32_t row = 0; row < std::ssize(outputs_); ++row) {
-    const uint64_t request = outputs_[row].sequence->request;
-    tickets.clear();
-    all_chained_ &=
-        active_.at(request).generation->ask(outputs_[row], row, runner_.can_chain(), plan_.choices, tickets);
-    for (const Ticket& ticket : tickets) {
-      askers.push_back({request, ticket, plan_.choices.choices[askers.size()].alternatives});
-    }
-  }
-  runner_.launch(plan_);
+bool Engine::start_forward() {
+  scheduler_.plan(!in_flight_.empty(), order_, outputs_);
+  if (order_.batch.runs.empty()) return false;
+  runner_.forward(order_);
   ++stats_.steps;
-  stats_.computed_tokens += std::ssize(plan_.batch.tokens);
+  stats_.computed_tokens += std::ssize(order_.batch.tokens);
   return true;
 }
 
+void Engine::request_samples() {
+  StepSamples& step = in_flight_.emplace_back();
+  step.next_may_run_ahead = runner_.runs_ahead();
+  for (int32_t row = 0; row < std::ssize(outputs_); ++row) {
+    const auto found = active_.find(outputs_[row].request);  // It may have ended since the step was planned.
+    if (found != active_.end()) found->second.generation->request_samples(outputs_[row], row, step);
+  }
+  runner_.sample(step.batch);
+}
+
 void Engine::collect() {
-  runner_.collect(chosen_);
-  const std::vector<Asker> askers = std::move(in_flight_.front());
+  runner_.collect(results_);
+  const StepSamples step = std::move(in_flight_.front());
   in_flight_.pop_front();
-  std::span<const Candidate> later = chosen_.alternatives;
-  for (size_t i = 0; i < askers.size(); ++i) {
-    const std::span alternatives = later.first(askers[i].alternatives);
+  std::span<const Candidate> later = results_.alternatives;
+  for (size_t i = 0; i < step.owners.size(); ++i) {
+    const SampleOwner& owner = step.owners[i];
+    const std::span alternatives = later.first(step.batch.requests[i].alternatives);
     later = later.subspan(alternatives.size());
-    const auto found = active_.find(askers[i].request);
-    if (found == active_.end()) continue;  // It ended, or failed, on an earlier answer.
-    Generation& generation = *found->second.generation;
-    if (!generation.awaits(askers[i].ticket)) continue;
-    if (askers[i].ticket.purpose == Ticket::Purpose::NextToken) {
+    const auto found = active_.find(owner.request);
+    if (found == active_.end()) continue;  // It failed on an earlier answer.
+    if (owner.purpose == SampleOwner::Purpose::NextToken) {
       ++stats_.generated_tokens;
       if (!std::exchange(found->second.prefilled, true)) ++stats_.prefilled_requests;
     }
-    generation.answer(askers[i].ticket, chosen_.results[i], alternatives);
+    Generation& generation = *found->second.generation;
+    generation.answer(owner, results_.winners[i], alternatives);
     if (!generation.done()) continue;
     const auto ended = active_.extract(found);
     ended.mapped().on_result(generation.take_result());

@@ -5,10 +5,10 @@
 #include <memory>
 #include <unordered_map>
 
-#include "engine/generation.h"
-#include "engine/scheduler.h"
+#include "engine/decoding/generation.h"
+#include "engine/scheduling/scheduler.h"
 #include "engine/step_runner.h"
-#include "models/model.h"
+#include "models/model_info.h"
 
 namespace lockstep {
 
@@ -28,6 +28,9 @@ class Engine {
 
   Engine(StepRunner& runner, const SchedulerOptions& options, const ModelInfo& model,
          const RequestLimits& limits, const Tokenizer* tokenizer);
+
+  // They apply to all requests from now on, and must outlive them.
+  void apply_rules(const ExtraRules& rules) { context_.rules = &rules; }
 
   // `on_result` is called once, from step(); or at once for a request that is refused or asks for nothing.
   // `on_text` gets the text of a request with one sample as it becomes final.
@@ -55,14 +58,9 @@ class Engine {
     OnResult on_result;
     bool prefilled = false;
   };
-  // Who asked for one choice of a step that is in flight.
-  struct Asker {
-    uint64_t request = 0;
-    Ticket ticket;
-    int32_t alternatives = 0;
-  };
 
-  bool launch();
+  bool start_forward();
+  void request_samples();
   void collect();
 
   StepRunner& runner_;
@@ -72,11 +70,10 @@ class Engine {
   std::optional<int32_t> start_token_;
   uint64_t next_request_ = 0;
   std::unordered_map<uint64_t, Active> active_;
-  std::deque<std::vector<Asker>> in_flight_;  // One entry per step that is launched and not collected.
-  bool all_chained_ = false;                  // No sequence of the latest step waits for its answer.
-  StepPlan plan_;
-  std::vector<Scheduler::Output> outputs_;
-  Chosen chosen_;
+  ForwardOrder order_;                      // Of the latest step.
+  std::vector<Scheduler::Output> outputs_;  // Its rows of logits.
+  std::deque<StepSamples> in_flight_;       // Of each step whose answers are not yet collected, oldest first.
+  SampleResults results_;
   EngineStats stats_;
 };
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "models/model.h"
+#include "models/loading/model_source.h"
 #include "parallel/watchdog.h"
 
 namespace lockstep {
@@ -21,9 +21,9 @@ struct RunOptions {
   std::string revision;  // Of a hub model; empty for main.
   std::string preset;
   int64_t preset_layers = 0;
-  std::optional<FallbackSizes> fallback_sizes;
-  std::string tokenizer;       // A folder or a hub name; empty for the model's own.
-  bool load_tokenizer = true;  // False for a program that handles only ids.
+  std::optional<JsonObject> fallback_config;  // As in OpenOptions.
+  std::string tokenizer;                      // A folder or a hub name; empty for the model's own.
+  bool load_tokenizer = true;                 // False for a program that handles only ids.
 
   Device device = Device::Auto;
   std::optional<DType> dtype;
@@ -46,5 +46,11 @@ struct RunOptions {
   std::string gemm_profile;
   double watchdog_seconds = Watchdog::kDefaultLimit;
 };
+
+// These take the values of the flags, and throw an Error that lists them. "auto" gives no type.
+Device device_named(const std::string& name);
+std::optional<DType> dtype_named(const std::string& name);
+std::optional<KvType> kv_type_named(const std::string& name);
+Quantization quantization_named(const std::string& name);
 
 }  // namespace lockstep

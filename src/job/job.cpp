@@ -9,6 +9,9 @@
 #include "job/replicas.h"
 
 namespace lockstep {
+
+LOCKSTEP_WIRE_FIELDS(JobStamp, created, model)
+
 namespace {
 
 // Collective, since it needs the memory plan.
@@ -16,13 +19,12 @@ RequestParser parser_for(Session& session, const Fields& defaults, bool plain_te
   return {defaults, plain_text, {session.tokenizer(), session.request_limits(), session.info().start_token}};
 }
 
-// Collective. Gives every rank the values that rank 0 has.
-template <class... Values>
-void share(World& world, Values&... values) {
-  std::string message = wire::pack(values...);
+// Collective. Gives every rank the value that rank 0 has.
+template <class Value>
+void share(World& world, Value& value) {
+  std::string message = wire::pack(value);
   world.all().broadcast(message);
-  std::string_view rest = message;
-  wire::unpack(rest, values...);
+  value = wire::unpack<Value>(message);
 }
 
 }  // namespace
@@ -37,13 +39,14 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   std::optional<JobLeader> leader;
   RunOptions options = run;
   world.on_first_rank([&] { leader.emplace(world, job, options); });
-  share(world, options.dtype, options.kv_type);
+  share(world, options.dtype);
+  share(world, options.kv_type);
 
   Session session(world, options);
   const RequestParser parser = parser_for(session, job.defaults.fields(), is_plain_text(job.input));
   JobStamp stamp;
   world.on_first_rank([&] { stamp = leader->review(session); });
-  share(world, stamp.created, stamp.model);
+  share(world, stamp);
 
   JobSummary summary;
   try {
@@ -51,7 +54,7 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
       if (leader) {
         leader->lead(session, engine, parser);
       } else {
-        serve_dealer(world, session, engine, parser, {stamp, session.tokenizer()});
+        serve_dispatcher(world, session, engine, {stamp, session.tokenizer()});
       }
     });
     world.on_first_rank([&] { summary = leader->finish(); });

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/session.h"
+#include "engine/runtime/session.h"
 #include "job/job.h"
 
 namespace lockstep {

@@ -8,7 +8,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "job/request_outline.h"
+#include "protocol/request_outline.h"
 
 namespace lockstep {
 namespace {

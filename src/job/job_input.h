@@ -2,20 +2,11 @@
 
 #include <atomic>
 
-#include "job/line_reader.h"
+#include "core/lines.h"
 #include "job/repeated_ids.h"
+#include "protocol/request_parser.h"
 
 namespace lockstep {
-
-inline constexpr int64_t kLongestRequestLine = 16 << 20;
-
-// A line of the input, with the names by which its result is joined to it.
-struct InputLine {
-  Line line;
-  int64_t position = 0;    // Among the job's requests, from 0.
-  std::string custom_id;   // As JSON.
-  bool enveloped = false;  // It came in the OpenAI Batch envelope.
-};
 
 struct InputDigest {
   int64_t requests = 0;

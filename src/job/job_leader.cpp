@@ -1,6 +1,7 @@
 #include "job/job_leader.h"
 
 #include <ctime>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -39,19 +40,19 @@ void check_distinct(const JobOptions& job, const std::string& output) {
   }
 }
 
-// Deals up to `most` requests while there is room for them, and returns how many. An idle engine waits a
+// Dispatches up to `most` requests while there is room for them, and returns how many. An idle engine waits a
 // little for the reader, so that its first step is full; but not for a stream that has already given it
 // something to do.
-int64_t feed(RequestReader& reader, Dealer& dealer, int64_t most, bool idle, bool stream) {
-  int64_t dealt = 0;
-  for (; dealer.has_room() && dealt < most; ++dealt) {
-    const bool patient = idle && (!stream || dealer.all_answered());
-    std::optional<RequestReader::Item> item = reader.take(patient ? 0.02 : 0);
+int64_t feed(RequestReader& reader, Dispatcher& dispatcher, int64_t most, bool idle, bool stream) {
+  int64_t dispatched = 0;
+  for (; dispatcher.has_room() && dispatched < most; ++dispatched) {
+    const bool patient = idle && (!stream || dispatcher.all_answered());
+    std::optional<ParsedLine> item = reader.take(patient ? 0.02 : 0);
     if (!item) break;
-    dealer.deal(std::move(*item));
+    dispatcher.dispatch(std::move(*item));
     idle = idle && !stream;
   }
-  return dealt;
+  return dispatched;
 }
 
 }  // namespace
@@ -78,7 +79,7 @@ JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : wor
   if (input) {
     input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier});
   } else {
-    input_.emplace(fmt::format("{{\"prompt\": {}}}", quote_json(*job.prompt)));
+    input_.emplace(json_line({{"prompt", *job.prompt}}));
   }
   summary_.repeats = input_->repeats();
   rescue_.emplace(world.watchdog(), [this] { return rescue(); });
@@ -104,7 +105,8 @@ void JobLeader::lead(Session& session, Engine& engine, const RequestParser& pars
     const std::lock_guard lock(mutex_);
     summary_.resumed = kept_.results;
     summary_.resumed_errors = kept_.errors;
-    summary_.device_memory_bytes = session.backend().is_gpu() ? session.memory_plan().total_bytes() : 0;
+    summary_.device_memory_bytes =
+        session.backend().info().capabilities.own_memory ? session.memory_plan().total_bytes() : 0;
     start_ = now_seconds();
     const int64_t written = kept_.results - pending_->count();
     writer_.emplace(*output_, std::move(*pending_), ResultFormat{state_.stamp, session.tokenizer()}, written);
@@ -121,25 +123,26 @@ void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser
   const int64_t most_unwritten =
       kBatchesUnwritten * session.memory_plan().scheduler.limits.runs * session.layout().sizes().replicas;
   RequestReader reader(*input_, parser, std::move(kept_.answered));
-  Dealer dealer(session, engine, *writer_);
+  Dispatcher dispatcher(session, engine, *writer_);
   Progress progress(job_.progress, kept_.results, digest ? std::optional(digest->requests) : std::nullopt);
   const auto note_stats = [&] {
     const std::lock_guard lock(mutex_);
-    summary_.engine = dealer.stats();
+    summary_.engine = dispatcher.stats();
   };
-  while (!reader.exhausted() || !dealer.all_answered()) {
-    const int64_t dealt = feed(reader, dealer, most_unwritten - writer_->backlog(), engine.idle(), !digest);
-    if (engine.idle() && dealt == 0) {
+  while (!reader.exhausted() || !dispatcher.all_answered()) {
+    const int64_t dispatched =
+        feed(reader, dispatcher, most_unwritten - writer_->backlog(), engine.idle(), !digest);
+    if (engine.idle() && dispatched == 0) {
       world_.check_peers();
       std::this_thread::sleep_for(std::chrono::microseconds(500));
     }
     engine.step();
-    dealer.exchange();
+    dispatcher.exchange();
     writer_->submit();
     note_stats();
     if (progress.due()) progress.show(writer_->finished().results, summary_.engine.generated_tokens);
   }
-  dealer.dismiss();
+  dispatcher.dismiss();
   note_stats();
 }
 

@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "engine/session.h"
+#include "engine/runtime/session.h"
 #include "job/job.h"
 
 namespace lockstep {
@@ -16,7 +16,7 @@ class JobLeader {
 
   // Checks what earlier runs have left against this one.
   JobStamp review(Session& session);
-  // Deals out the requests, and returns once each has its result.
+  // Dispatches the requests to the replicas, and returns once each has its result.
   void lead(Session& session, Engine& engine, const RequestParser& parser);
   // Waits until all results are written. Throws unless the input is still the one that the job began with,
   // and the output is whole.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "job/result_line.h"
+#include "protocol/result_line.h"
 
 namespace lockstep {
 

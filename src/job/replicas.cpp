@@ -6,13 +6,36 @@
 #include "core/wire.h"
 
 namespace lockstep {
+
+LOCKSTEP_WIRE_FIELDS(Decoding, max_tokens, min_tokens, n, temperature, top_k, top_p, min_p, seed,
+                     repetition_penalty, presence_penalty, frequency_penalty, logit_bias,
+                     no_repeat_ngram_size, bad_phrases, ignore_eos, stop_token_ids, stop, beam_width,
+                     length_penalty, logprobs, prompt_logprobs)
+LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding)
+LOCKSTEP_WIRE_FIELDS(PromptLabel, length, tokens, text)
+LOCKSTEP_WIRE_FIELDS(Label, position, line, custom_id, enveloped, model, prompts, logprobs, prompt_logprobs,
+                     echo, warning, error)
+LOCKSTEP_WIRE_FIELDS(ParsedLine, label, requests)
+LOCKSTEP_WIRE_FIELDS(ResultLine, position, text, failed, prompt_tokens, completion_tokens)
+
 namespace {
 
 constexpr double kHeartbeatSeconds = 0.2;
 
-// To a replica: a Word; with Request, its InputLine.
-// From one: a Word, its EngineStats and how many of its sequences have ended, then any number of ResultLines.
-enum class Word : char { Alive, Request, Goodbye };
+// Each side's last message says goodbye. One with nothing else in it shows that its sender is alive.
+struct ToReplica {
+  std::optional<ParsedLine> line;
+  bool goodbye = false;
+};
+LOCKSTEP_WIRE_FIELDS(ToReplica, line, goodbye)
+
+struct FromReplica {
+  std::vector<ResultLine> lines;
+  EngineStats stats;
+  int64_t ended_sequences = 0;  // In all, so far.
+  bool goodbye = false;
+};
+LOCKSTEP_WIRE_FIELDS(FromReplica, lines, stats, ended_sequences, goodbye)
 
 int64_t count_sequences(const ParsedLine& parsed) {
   int64_t count = 0;
@@ -71,7 +94,7 @@ std::optional<std::string> ReplicaLink::poll() {
   return message;
 }
 
-Dealer::Dealer(Session& session, Engine& engine, ResultWriter& writer)
+Dispatcher::Dispatcher(Session& session, Engine& engine, ResultWriter& writer)
     : engine_(engine),
       writer_(writer),
       full_load_(session.memory_plan().scheduler.limits.runs + engine.queue_length()),
@@ -81,53 +104,44 @@ Dealer::Dealer(Session& session, Engine& engine, ResultWriter& writer)
   }
 }
 
-bool Dealer::has_room() const {
+bool Dispatcher::has_room() const {
   return std::ranges::min_element(replicas_, {}, &Replica::load)->load() < full_load_;
 }
 
-void Dealer::deal(RequestReader::Item item) {
-  const InputLine& input = item.input;
-  if (item.parsed.requests.empty()) return writer_.add(std::move(item.parsed.label), {});
+void Dispatcher::dispatch(ParsedLine parsed) {
+  if (parsed.requests.empty()) return writer_.add(std::move(parsed.label), {});
   Replica& replica = *std::ranges::min_element(replicas_, {}, &Replica::load);
-  replica.dealt += count_sequences(item.parsed);
+  replica.dispatched += count_sequences(parsed);
   ++unanswered_;
-  if (replica.link) {
-    replica.link->send(wire::pack(Word::Request, input.position, input.line.number, input.line.text,
-                                  input.custom_id, input.enveloped));
-    return;
-  }
-  submit_line(engine_, std::move(item.parsed), [this](Label label, std::vector<Result> results) {
+  if (replica.link) return replica.link->send(wire::pack(ToReplica{std::move(parsed)}));
+  submit_line(engine_, std::move(parsed), [this](Label label, std::vector<Result> results) {
     --unanswered_;
     writer_.add(std::move(label), std::move(results));
   });
 }
 
-void Dealer::exchange() {
-  replicas_[0].ended = replicas_[0].dealt - engine_.unfinished_sequences();
+void Dispatcher::exchange() {
+  replicas_[0].ended = replicas_[0].dispatched - engine_.unfinished_sequences();
   for (Replica& replica : replicas_) {
     while (replica.link) {
       const std::optional<std::string> message = replica.link->poll();
       if (!message) break;
-      std::string_view rest = *message;
-      Word word{};
-      wire::unpack(rest, word, replica.stats, replica.ended);
-      while (!rest.empty()) {
-        ResultLine line;
-        wire::unpack(rest, line.position, line.text, line.failed, line.prompt_tokens, line.completion_tokens);
-        --unanswered_;
-        writer_.add(std::move(line));
-      }
-      if (word == Word::Goodbye) replica.link.reset();
+      auto report = wire::unpack<FromReplica>(*message);
+      replica.stats = report.stats;
+      replica.ended = report.ended_sequences;
+      unanswered_ -= std::ssize(report.lines);
+      for (ResultLine& line : report.lines) writer_.add(std::move(line));
+      if (report.goodbye) replica.link.reset();
     }
-    if (replica.link && !dismissed_ && replica.link->overdue()) replica.link->send(wire::pack(Word::Alive));
+    if (replica.link && !dismissed_ && replica.link->overdue()) replica.link->send(wire::pack(ToReplica{}));
   }
 }
 
 // Both sides say goodbye last, so that no message is left unreceived when MPI shuts down.
-void Dealer::dismiss() {
+void Dispatcher::dismiss() {
   dismissed_ = true;
   for (Replica& replica : replicas_) {
-    if (replica.link) replica.link->send(wire::pack(Word::Goodbye));
+    if (replica.link) replica.link->send(wire::pack(ToReplica{.goodbye = true}));
   }
   while (std::ranges::any_of(replicas_, [](const Replica& replica) { return replica.link.has_value(); })) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -136,7 +150,7 @@ void Dealer::dismiss() {
   }
 }
 
-EngineStats Dealer::stats() const {
+EngineStats Dispatcher::stats() const {
   EngineStats total = engine_.stats();
   for (const Replica& replica : replicas_) {
     for (const auto count :
@@ -148,34 +162,24 @@ EngineStats Dealer::stats() const {
   return total;
 }
 
-void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser,
-                  const ResultFormat& format) {
+void serve_dispatcher(World& world, Session& session, Engine& engine, const ResultFormat& format) {
   // Rank 0 gives up first, so that one message is printed.
   const double limit = session.options().watchdog_seconds;
   ReplicaLink link(session.layout().replicas(), 0, limit > 0 ? limit + 3 : 0);
   int64_t sequences = 0;
-  const auto report = [&](Word word) {
-    return wire::pack(word, engine.stats(), sequences - engine.unfinished_sequences());
+  std::vector<ResultLine> finished;
+  const auto report = [&](bool goodbye) {
+    link.send(wire::pack(FromReplica{std::exchange(finished, {}), engine.stats(),
+                                     sequences - engine.unfinished_sequences(), goodbye}));
   };
-  std::string results;
   for (;;) {
     while (const std::optional<std::string> message = link.poll()) {
-      std::string_view rest = *message;
-      Word word{};
-      wire::unpack(rest, word);
-      if (word == Word::Goodbye) {
-        link.send(report(Word::Goodbye));
-        return;
-      }
-      if (word != Word::Request) continue;
-      InputLine input;
-      wire::unpack(rest, input.position, input.line.number, input.line.text, input.custom_id,
-                   input.enveloped);
-      ParsedLine parsed = parser.parse(input);
-      sequences += count_sequences(parsed);
-      submit_line(engine, std::move(parsed), [&](const Label& label, const std::vector<Result>& answers) {
-        const ResultLine out = format_result(label, answers, format);
-        results += wire::pack(out.position, out.text, out.failed, out.prompt_tokens, out.completion_tokens);
+      auto [line, goodbye] = wire::unpack<ToReplica>(*message);
+      if (goodbye) return report(true);
+      if (!line) continue;
+      sequences += count_sequences(*line);
+      submit_line(engine, std::move(*line), [&](const Label& label, const std::vector<Result>& results) {
+        finished.push_back(format_result(label, results, format));
       });
     }
     if (engine.idle()) {
@@ -183,7 +187,7 @@ void serve_dealer(World& world, Session& session, Engine& engine, const RequestP
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     engine.step();
-    if (!results.empty() || link.overdue()) link.send(report(Word::Alive) + std::exchange(results, {}));
+    if (!finished.empty() || link.overdue()) report(false);
   }
 }
 

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "engine/session.h"
+#include "engine/runtime/session.h"
 #include "job/request_reader.h"
 #include "job/result_writer.h"
 
-// Data parallelism. Rank 0 deals request lines to the replicas' first ranks, and gets result lines back.
+// Data parallelism. Rank 0 sends parsed requests to the replicas' first ranks, and gets result lines back.
 namespace lockstep {
 
 // Messages to and from one other replica. Each side speaks at least a few times a second, so silence means
@@ -27,13 +27,13 @@ class ReplicaLink {
 };
 
 // Rank 0's view of all replicas, its own among them.
-class Dealer {
+class Dispatcher {
  public:
-  Dealer(Session& session, Engine& engine, ResultWriter& writer);
+  Dispatcher(Session& session, Engine& engine, ResultWriter& writer);
 
   bool has_room() const;
-  void deal(RequestReader::Item item);  // To the replica with the least to do.
-  void exchange();                      // Takes in the other replicas' results, and notes what each has left.
+  void dispatch(ParsedLine parsed);  // To the replica with the least to do.
+  void exchange();                   // Takes in the other replicas' results, and notes what each has left.
   bool all_answered() const { return unanswered_ == 0; }
   void dismiss();
 
@@ -42,12 +42,12 @@ class Dealer {
  private:
   struct Replica {
     std::optional<ReplicaLink> link;  // None for rank 0's own.
-    // Sequences, not lines, since one slow sample keeps its whole line open but takes one place in the batch.
-    int64_t dealt = 0;
+    // These count sequences, not lines: one slow sample keeps its whole line open, but takes one batch slot.
+    int64_t dispatched = 0;
     int64_t ended = 0;
     EngineStats stats;
 
-    int64_t load() const { return dealt - ended; }
+    int64_t load() const { return dispatched - ended; }
   };
 
   Engine& engine_;
@@ -58,8 +58,7 @@ class Dealer {
   int64_t unanswered_ = 0;  // Lines.
 };
 
-// On the first rank of every other replica: answers what is dealt until it is dismissed.
-void serve_dealer(World& world, Session& session, Engine& engine, const RequestParser& parser,
-                  const ResultFormat& format);
+// On the first rank of every other replica: answers what rank 0 sends, until that dismisses it.
+void serve_dispatcher(World& world, Session& session, Engine& engine, const ResultFormat& format);
 
 }  // namespace lockstep

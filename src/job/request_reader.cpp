@@ -32,7 +32,7 @@ void RequestReader::read(const RequestParser& parser) {
           lock, [&] { return closing_ || (ready_.size() < kMostReady && ready_bytes_ < kMostReadyBytes); });
       if (closing_) return;
       ready_bytes_ += request->line.text.size();
-      ready_.push_back({std::move(*request), std::move(parsed)});
+      ready_.push_back(std::move(parsed));
       changed_.notify_all();
     }
   } catch (const std::exception&) {
@@ -44,7 +44,7 @@ void RequestReader::read(const RequestParser& parser) {
   changed_.notify_all();
 }
 
-std::optional<RequestReader::Item> RequestReader::take(double seconds) {
+std::optional<ParsedLine> RequestReader::take(double seconds) {
   if (taken_.empty() && !exhausted_) {
     std::unique_lock lock(mutex_);
     if (seconds > 0) {
@@ -58,7 +58,7 @@ std::optional<RequestReader::Item> RequestReader::take(double seconds) {
     exhausted_ = taken_.empty() && ended_;
   }
   if (taken_.empty()) return std::nullopt;
-  Item item = std::move(taken_.front());
+  ParsedLine item = std::move(taken_.front());
   taken_.pop_front();
   return item;
 }

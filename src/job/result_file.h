@@ -1,5 +1,6 @@
 #pragma once
 
+#include "job/job_input.h"
 #include "job/pending_results.h"
 #include "job/resume_state.h"
 

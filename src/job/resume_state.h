@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "job/result_line.h"
+#include "protocol/result_line.h"
 
 namespace lockstep {
 

@@ -20,13 +20,8 @@ Builder::Builder(const Backend* backend, const ModelLayout& layout, Arenas& aren
   needs_.workload.limits = layout.limits;
 }
 
-Range Builder::own_layers(int64_t layers) const {
-  const Range own = split_evenly(layers, layout_.stages, layout_.stage);
-  return {own.begin, layout_.stand_in ? own.begin + 1 : own.end};
-}
-
 DType Builder::activation_dtype() const {
-  return backend_ != nullptr ? backend_->activation_dtype() : DType::F32;
+  return backend_ != nullptr ? backend_->info().activation_dtype : DType::F32;
 }
 
 PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool may_quantize) {
@@ -34,7 +29,6 @@ PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool
   shape.quantization = may_quantize ? quantization_for(role, layout_.quantization) : Quantization::None;
   if (role == MatrixRole::Head || role == MatrixRole::TiedHead) {
     needs_.head_gemm = shape;
-
   } else if (role != MatrixRole::Embedding) {
     needs_.layer_gemms.push_back(shape);
   }
@@ -42,7 +36,7 @@ PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool
   if (role != MatrixRole::Embedding && std::find(gemms.begin(), gemms.end(), shape) == gemms.end()) {
     gemms.push_back(shape);
   }
-  std::byte* data = arenas_.weights.take(backend_ != nullptr ? backend_->packed_bytes(shape) : 0);
+  std::byte* data = arenas_.weights.take(backend_ != nullptr ? backend_->memory().packed_bytes(shape) : 0);
   weights_.push_back({std::move(segments), join, std::nullopt, shape, data});
   return {data, shape};
 }
@@ -57,40 +51,50 @@ const float* Builder::floats(Segments segments, const FloatForm& form) {
   return reinterpret_cast<const float*>(data);
 }
 
-const float* Builder::table(int64_t count, std::function<std::vector<float>()> compute) {
-  if (count == 0) return nullptr;
-  tables_.push_back({std::move(compute), arenas_.weights.take(count * size_of(DType::F32))});
-  return reinterpret_cast<const float*>(tables_.back().data);
+const float* Builder::rotary_table(const Rotary& rotary) {
+  if (rotary.dims() == 0) return nullptr;
+  auto table = std::ranges::find_if(rotary_tables_, [&](const RotaryTable& known) {
+    return known.rotary.frequencies == rotary.frequencies;
+  });
+  if (table == rotary_tables_.end()) {
+    const int64_t bytes = layout_.limits.positions * rotary.dims() * size_of(DType::F32);
+    table = rotary_tables_.insert(table, {rotary, arenas_.weights.take(bytes)});
+  }
+  return reinterpret_cast<const float*>(table->data);
 }
 
-Matrix Builder::activations(int64_t cols) {
-  return arenas_.scratch.take_matrix(activation_dtype(), limits().rows, cols);
+Matrix Builder::scratch(Arena& arena, const std::string& name, DType dtype, int64_t cols) {
+  const auto [entry, is_new] = scratch_.try_emplace({name, dtype, cols});
+  if (is_new) entry->second = arena.take_matrix(dtype, layout_.limits.rows, cols);
+  return entry->second;
 }
 
-Matrix Builder::fp32_activations(int64_t cols) {
-  return arenas_.scratch.take_matrix(DType::F32, limits().rows, cols);
+Matrix Builder::activations(const std::string& name, int64_t cols) {
+  return scratch(arenas_.scratch, name, activation_dtype(), cols);
 }
 
-Matrix Builder::collective(DType dtype, int64_t cols) {
-  return arenas_.collective.take_matrix(dtype, limits().rows, cols);
+Matrix Builder::fp32_activations(const std::string& name, int64_t cols) {
+  return scratch(arenas_.scratch, name, DType::F32, cols);
+}
+
+Matrix Builder::collective(const std::string& name, DType dtype, int64_t cols) {
+  return scratch(arenas_.collective, name, dtype, cols);
 }
 
 Matrix Builder::outputs(DType dtype, int64_t cols) {
-  return arenas_.scratch.take_matrix(dtype, limits().outputs, cols);
+  return arenas_.scratch.take_matrix(dtype, layout_.limits.outputs, cols);
 }
 
-int64_t Builder::reserve_pages(int64_t heads, int64_t kv_heads, int64_t head_dim) {
-  needs_.workload.heads = heads;
-  needs_.workload.kv_heads = kv_heads;
-  needs_.workload.head_dim = head_dim;
-  const int64_t offset = needs_.page_bytes;
-  if (backend_ != nullptr) needs_.page_bytes += backend_->page_bytes(kv_heads, head_dim);
-  return offset;
+CacheShare Builder::reserve(CacheKind kind, int64_t bytes) {
+  const CacheShare share{kind, needs_.block_bytes[kind]};
+  needs_.block_bytes[kind] += bytes;
+  return share;
 }
 
-int64_t Builder::reserve_state(int64_t bytes) {
-  needs_.slot_bytes += bytes;
-  return needs_.slot_bytes - bytes;
+CacheShare Builder::reserve_pages(int64_t kv_heads, int64_t head_dim) {
+  needs_.workload.head_dim = std::max(needs_.workload.head_dim, head_dim);
+  return reserve(CacheKind::Pages,
+                 backend_ != nullptr ? backend_->memory().page_bytes(kv_heads, head_dim) : 0);
 }
 
 ModelNeeds Builder::needs() const {

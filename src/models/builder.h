@@ -1,16 +1,18 @@
 #pragma once
 
-#include <functional>
+#include <map>
+#include <tuple>
 
 #include "backend/arena.h"
-#include "models/model.h"
+#include "models/model_info.h"
+#include "models/rotary.h"
 #include "models/weights.h"
 
 namespace lockstep {
 
 // Which of a model's matrices a quantization applies to, and in what form.
 enum class MatrixRole {
-  Layer,
+  Layer,      // Gets the quantization that was asked for.
   Sensitive,  // Small, and never quantized.
   Embedding,
   TiedHead,  // Also the embedding.
@@ -27,18 +29,17 @@ class Builder {
     Arena collective;
   };
 
-  // fp32 values that are computed rather than stored.
-  struct Table {
-    std::function<std::vector<float>()> compute;
+  // Computed rather than stored.
+  struct RotaryTable {
+    Rotary rotary;
     std::byte* data = nullptr;
   };
 
   Builder(const Backend* backend, const ModelLayout& layout, Arenas& arenas);
 
-  const StepLimits& limits() const { return layout_.limits; }
+  const ModelLayout& layout() const { return layout_; }
   int ranks() const { return layout_.ranks; }
   Range share(int64_t total) const { return split_evenly(total, layout_.ranks, layout_.rank); }
-  Range own_layers(int64_t layers) const;
   bool first_stage() const { return layout_.stage == 0; }
   bool last_stage() const { return layout_.stage == layout_.stages - 1; }
   DType activation_dtype() const;
@@ -47,30 +48,36 @@ class Builder {
                       bool may_quantize = true);
   // Null if every segment is absent.
   const float* floats(Segments segments, const FloatForm& form = {});
-  const float* table(int64_t count, std::function<std::vector<float>()> compute);
+  // Layers with the same frequencies share one. Null if nothing rotates.
+  const float* rotary_table(const Rotary& rotary);
 
-  // These three have a row for each token of a step.
-  Matrix activations(int64_t cols);
-  Matrix fp32_activations(int64_t cols);
-  Matrix collective(DType dtype, int64_t cols);
+  // These three have a row for each token of a step. Layers run one after another, so all that ask for the
+  // same name and size get the same memory.
+  Matrix activations(const std::string& name, int64_t cols);
+  Matrix fp32_activations(const std::string& name, int64_t cols);
+  Matrix collective(const std::string& name, DType dtype, int64_t cols);  // One that is summed over ranks.
   // A row for each output of a step.
   Matrix outputs(DType dtype, int64_t cols);
 
-  // Reserve one layer's share of every page or slot, and return where it begins.
-  int64_t reserve_pages(int64_t heads, int64_t kv_heads, int64_t head_dim);
-  int64_t reserve_state(int64_t bytes);
+  // These add one layer's share to every page, or to every state slot.
+  CacheShare reserve_pages(int64_t kv_heads, int64_t head_dim);
+  CacheShare reserve_state(int64_t bytes) { return reserve(CacheKind::Slots, bytes); }
 
   const std::vector<Weight>& weights() const { return weights_; }
-  const std::vector<Table>& tables() const { return tables_; }
+  const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
   // Of all that has been asked for so far.
   ModelNeeds needs() const;
 
  private:
+  Matrix scratch(Arena& arena, const std::string& name, DType dtype, int64_t cols);
+  CacheShare reserve(CacheKind kind, int64_t bytes);
+
   const Backend* backend_;
   ModelLayout layout_;
   Arenas& arenas_;
   std::vector<Weight> weights_;
-  std::vector<Table> tables_;
+  std::vector<RotaryTable> rotary_tables_;
+  std::map<std::tuple<std::string, DType, int64_t>, Matrix> scratch_;
   ModelNeeds needs_;
 };
 

@@ -2,108 +2,96 @@
 
 namespace lockstep {
 
-Norm Norm::of(Builder& builder, const Affine& source) {
-  return {builder.floats({whole(source.weight)}, kScaleForm), builder.floats({whole(source.bias)})};
-}
-
-Linear Linear::of(Builder& builder, const Fused& rows, Join join) {
-  return {builder.matrix(rows.weights, join), builder.floats(rows.biases, {.join = join})};
-}
-
-Linear Linear::of_inputs(Builder& builder, const Affine& source, Range cols) {
-  return {builder.matrix({split_cols(source.weight, cols)}), builder.floats({whole(source.bias)})};
-}
-
-void StreamConfig::describe(Architecture& architecture) const {
-  architecture.info.width = width;
-  architecture.info.vocab = vocab;
-  if (!tied_head) return;
-  architecture.tied_embedding = embedding.tensor;
-  architecture.tied_head = head.weight.tensor;
-}
-
-ResidualStream::ResidualStream(Builder& builder, const StreamConfig& config, int64_t deferred_width)
+ResidualStream::ResidualStream(Builder& builder, const ModelSpec& spec)
     : first_stage_(builder.first_stage()),
       last_stage_(builder.last_stage()),
-      kind_(config.norm),
-      epsilon_(config.epsilon),
-      deferred_width_(deferred_width),
-      first_token_(builder.share(config.vocab).begin) {
-  const Range tokens = builder.share(config.vocab);
-  const bool tied_here = config.tied_head && last_stage_;
+      kind_(spec.norm),
+      epsilon_(spec.epsilon),
+      first_token_(builder.share(spec.vocab).begin) {
+  const Range tokens = builder.share(spec.vocab);
+  const bool tied_here = spec.tied_head && last_stage_;
   if (first_stage_ || tied_here) {
     embedding_ =
-        builder.matrix({split_rows(config.embedding, tokens)}, Join::Stack,
-                       tied_here ? MatrixRole::TiedHead : MatrixRole::Embedding, !config.head_has_outliers);
+        builder.matrix({split_rows(spec.embedding, tokens)}, Join::Stack,
+                       tied_here ? MatrixRole::TiedHead : MatrixRole::Embedding, !spec.head_has_outliers);
   }
-  if (first_stage_ && !config.positions.absent()) positions_ = builder.floats({whole(config.positions)});
-  if (!first_stage_) stage_input_ = builder.fp32_activations(config.width);
-  final_norm_ = Norm::of(builder, config.final_norm);
+  if (first_stage_ && !spec.positions.absent()) positions_ = builder.floats({whole(spec.positions)});
+  if (!first_stage_) stage_input_ = builder.fp32_activations("stage input", spec.width);
+  final_norm_ = Norm::of(builder, spec.final_norm);
   if (last_stage_) {
     head_.weight = tied_here ? embedding_
-                             : builder.matrix({split_rows(config.head.weight, tokens)}, Join::Stack,
-                                              MatrixRole::Head, !config.head_has_outliers);
-    head_.bias = builder.floats({split_rows(config.head.bias, tokens)});
-    gathered_ = builder.outputs(builder.activation_dtype(), config.width);
+                             : builder.matrix({split_rows(spec.head.weight, tokens)}, Join::Stack,
+                                              MatrixRole::Head, !spec.head_has_outliers);
+    head_.bias = builder.floats({split_rows(spec.head.bias, tokens)});
+    gathered_ = builder.outputs(builder.activation_dtype(), spec.width);
     logits_ = builder.outputs(DType::F32, tokens.size());
   }
 
+  delta_ = builder.collective("delta", builder.activation_dtype(), spec.width);
+  residual_ = builder.fp32_activations("residual", spec.width);
+  normed_ = builder.activations("normed", spec.width);
+}
+
+void ResidualStream::connect(Builder& builder, const BlockSpec& spec, const OutputProjection& output,
+                             BlockEdges& edges) {
+  const int64_t width = residual_.cols;
+  edges.projection = builder.matrix(output.weights, Join::SideBySide);
+  edges.bias = builder.floats(output.biases, {.join = Join::Sum});
+  edges.deferred_width = output.deferred_width;
   // Outputs that still lack their norm can overflow fp16. Their sum of squares rides in one more column.
-  delta_ = deferred_width > 0 ? builder.collective(DType::F32, config.width + 1).columns(0, config.width)
-                              : builder.collective(builder.activation_dtype(), config.width);
-  residual_ = builder.fp32_activations(config.width);
-  normed_ = builder.activations(config.width);
+  edges.delta = output.deferred_width > 0
+                    ? builder.collective("deferred delta", DType::F32, width + 1).columns(0, width)
+                    : delta_;
+  edges.multiplier = spec.multiplier;
+  if (spec.norm_after.weight.absent()) return;
+  edges.after = Norm::of(builder, spec.norm_after);
+  delta_copy_ = builder.fp32_activations("delta copy", width);
+  normed_delta_ = builder.activations("normed delta", width);
 }
 
-void ResidualStream::begin(Ops& ops, const Step& step) {
-  if (!first_stage_) {
-    pending_ = {.delta = stage_input_.first_rows(step.rows), .first = true};
-    return;
-  }
-  pending_ = {.delta = delta_.first_rows(step.rows), .position_table = positions_, .first = true};
-  ops.embed(step, {.table = embedding_, .first_token = first_token_, .out = pending_.delta});
-}
-
-Matrix ResidualStream::normalize(Ops& ops, const Step& step, const Norm& norm,
-                                 const MatrixShape& next_weight) {
+AddNormArgs ResidualStream::add_pending(const Pass& pass, const Matrix& sum, const Norm& norm,
+                                        const Matrix& out) const {
   AddNormArgs args = pending_;
-  args.residual = residual_.first_rows(step.rows);
+  args.residual = pass.rows_of(sum);
   args.kind = kind_;
   args.epsilon = epsilon_;
   args.weight = norm.weight;
   args.norm_bias = norm.bias;
-  args.out = normed_.first_rows(step.rows);
-  args.next_weight = next_weight;
-  ops.add_norm(step, args);
-  return args.out;
+  args.out = pass.rows_of(out);
+  return args;
 }
 
-Matrix ResidualStream::normalize_again(Ops& ops, const Step& step, const Norm& norm, const Matrix& copy) {
-  const Matrix out = normed_.first_rows(step.rows);
-  ops.add_norm(step, {.delta = residual_.first_rows(step.rows),
-                      .first = true,
-                      .residual = copy.first_rows(step.rows),
-                      .kind = kind_,
-                      .epsilon = epsilon_,
-                      .weight = norm.weight,
-                      .norm_bias = norm.bias,
-                      .out = out});
-  return out;
+void ResidualStream::begin(const Pass& pass) {
+  if (!first_stage_) {
+    pending_ = {.delta = pass.rows_of(stage_input_), .first = true};
+    return;
+  }
+  pending_ = {.delta = pass.rows_of(delta_), .position_table = positions_, .first = true};
+  pass.ops.embed(pass.step, {.table = embedding_, .first_token = first_token_, .out = pending_.delta});
 }
 
-void ResidualStream::add(Ops& ops, const Matrix& in, const Linear& projection) {
-  pending_ = {
-      .delta = delta_.first_rows(in.rows), .bias = projection.bias, .deferred_width = deferred_width_};
-  ops.linear({.in = in, .weight = projection.weight, .reduce = true, .out = pending_.delta});
+void ResidualStream::add(const Pass& pass, const LayerBlock& block, const BlockEdges& edges) {
+  const Matrix delta = pass.rows_of(edges.delta);
+  block.forward(pass, add_pending(pass, residual_, edges.before, normed_),
+                {.weight = edges.projection, .reduce = true, .out = delta});
+  pending_ = {.delta = delta, .bias = edges.bias, .deferred_width = edges.deferred_width};
+  if (edges.after) {
+    pending_.first = true;  // This norm is of the block's output alone.
+    pass.ops.add_norm(pass.step, add_pending(pass, delta_copy_, *edges.after, normed_delta_));
+    pending_ = {.delta = pass.rows_of(normed_delta_)};
+  }
+  pending_.multiplier = edges.multiplier;
 }
 
-void ResidualStream::end(Ops& ops, const Step& step) {
-  if (!last_stage_) normalize(ops, step, final_norm_);  // Only for its addition.
-  if (!last_stage_ || step.outputs == 0) return;
-  const Matrix wanted = gathered_.first_rows(step.outputs);
-  ops.gather_rows(step, {.in = normalize(ops, step, final_norm_), .out = wanted});
-  ops.linear(
-      {.in = wanted, .weight = head_.weight, .bias = head_.bias, .out = logits_.first_rows(step.outputs)});
+void ResidualStream::end(const Pass& pass) {
+  const int64_t outputs = pass.step.outputs;
+  if (last_stage_ && outputs == 0) return;
+  // An earlier stage wants only this op's addition.
+  pass.ops.add_norm(pass.step, add_pending(pass, residual_, final_norm_, normed_));
+  if (!last_stage_) return;
+  const Matrix wanted = gathered_.first_rows(outputs);
+  pass.ops.gather_rows(pass.step, {.in = pass.rows_of(normed_), .out = wanted});
+  pass.ops.linear(head_.args(wanted, logits_.first_rows(outputs)));
 }
 
 }  // namespace lockstep

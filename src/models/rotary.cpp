@@ -31,20 +31,20 @@ JsonObject rotary_parameters(const JsonObject& config) {
   return config.object(config.object("rope_scaling").keys().empty() ? "rope_parameters" : "rope_scaling");
 }
 
-Rotary Rotary::plain(RotaryPairs pairs, int64_t lanes, double base) {
+Rotary Rotary::plain(RotaryPairs pairs, int64_t dims, double base) {
   Rotary rotary{pairs};
-  for (int64_t lane = 0; lane < lanes; lane += 2) {
-    rotary.frequencies.push_back(std::pow(base, -static_cast<double>(lane) / static_cast<double>(lanes)));
+  for (int64_t dim = 0; dim < dims; dim += 2) {
+    rotary.frequencies.push_back(std::pow(base, -static_cast<double>(dim) / static_cast<double>(dims)));
   }
   return rotary;
 }
 
-Rotary Rotary::scaled(const JsonObject& config, int64_t lanes, double base) {
+Rotary Rotary::scaled(const JsonObject& config, int64_t dims, double base) {
   const JsonObject parameters = rotary_parameters(config);
   for (const char* layer_type : {"full_attention", "sliding_attention"}) {
     if (parameters.has(layer_type)) parameters.refuse(layer_type, "one set of parameters for all layers");
   }
-  Rotary rotary = plain(RotaryPairs::Halves, lanes, parameters.positive("rope_theta", base));
+  Rotary rotary = plain(RotaryPairs::Halves, dims, parameters.positive("rope_theta", base));
   const std::string key = parameters.has("rope_type") ? "rope_type" : "type";
   const std::string type = parameters.text(key, "default");
   if (type == "linear") {
@@ -61,7 +61,7 @@ Rotary Rotary::scaled(const JsonObject& config, int64_t lanes, double base) {
 
 std::vector<float> Rotary::table(int64_t positions) const {
   std::vector<float> table;
-  table.reserve(positions * lanes());
+  table.reserve(positions * dims());
   for (int64_t position = 0; position < positions; ++position) {
     for (const double frequency : frequencies) {
       const double angle = static_cast<double>(position) * frequency;

@@ -17,7 +17,8 @@ struct Source {
   Shape shape;              // Of the stored tensor.
   bool transposed = false;  // It is stored [inputs, outputs].
 
-  // Of a fused tensor: `rows` rows from `first` on, in runs of `run` that begin every `period` rows.
+  // For a tensor that holds several matrices, such as q, k and v: this one is `rows` rows from `first` on,
+  // which lie in runs of `run` rows that begin every `period` rows.
   struct Part {
     std::string name;
     int64_t first = 0;
@@ -74,14 +75,14 @@ enum class Join {
 struct FloatForm {
   Join join = Join::Stack;
   bool transposed = false;
-  bool negative_exp = false;
-  // The first `rows` rows are heads of `head_dim`, whose lanes from `first_lane` on become zero.
+  bool negative_exp = false;  // Each x becomes -exp(x).
+  // The first `rows` rows are heads of `head_dim`, whose dimensions from `first_dim` on become zero.
   struct {
     int64_t rows = 0;
     int64_t head_dim = 1;
-    int64_t first_lane = 0;
+    int64_t first_dim = 0;
   } zeroed;
-  // A preset's values, before the above.
+  // Random weights, as presets have, are drawn from center ± spread and then changed as above.
   float random_center = 0;
   float random_spread = 0.02F;
 };

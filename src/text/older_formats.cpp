@@ -61,10 +61,12 @@ Pipeline read_vocab_and_merges(const std::filesystem::path& folder, Settings set
   if (settings.tokenizer_class == TokenizerClass::Unstated) settings.tokenizer_class = TokenizerClass::Gpt2;
   Vocabulary vocabulary = read_vocabulary(read_json_file(folder / "vocab.json", kMaxFileBytes));
   const std::string merges_text = read_file(folder / "merges.txt", kMaxFileBytes);
-  MergeList merges;
-  for (const std::string_view line : split_lines(merges_text, "merges.txt")) {
-    if (!trim(line).empty() && !line.starts_with("#version")) merges.push_back(parse_merge(trim(line)));
+  std::vector<std::string> merge_lines;  // What `merges` points into.
+  for (LineReader lines = lines_of(merges_text, "merges.txt"); std::optional<Line> line = lines.next();) {
+    if (!line->text.starts_with("#version")) merge_lines.push_back(std::move(line->text));
   }
+  MergeList merges;
+  for (const std::string& line : merge_lines) merges.push_back(parse_merge(trim(line)));
 
   Pipeline pipeline;
   if (settings.tokenizer_class == TokenizerClass::GptNeoX) pipeline.normalizers = {to_nfc};

@@ -189,7 +189,7 @@ MergeList read_merges(const Json& model) {
 
 // In transformers, GPT-NeoX's class always replaces the file's template by what add_bos_token and
 // add_eos_token say. Llama's does so in version 4. The others keep the template, whatever those two say.
-void settle_template_flags(Settings& settings) {
+void resolve_template_flags(Settings& settings) {
   const bool implied = settings.tokenizer_class == TokenizerClass::Unstated && settings.is_for_gpt2_family;
   const TokenizerClass stated = implied ? TokenizerClass::Gpt2 : settings.tokenizer_class;
   for (std::optional<bool>* flag : {&settings.add_bos_token, &settings.add_eos_token}) {
@@ -277,7 +277,7 @@ Pipeline read_tokenizer_json(const std::filesystem::path& folder, Settings setti
   }
   for (const Json* step : steps_of(root, "post_processor", "processors")) read_template(*step, pipeline);
   Vocabulary vocabulary = read_vocabulary(optional_field(model, "vocab"));
-  settle_template_flags(settings);
+  resolve_template_flags(settings);
   add_stated_tokens(settings, vocabulary, pipeline);
   pipeline.use_bpe(std::move(vocabulary), read_merges(model), options, std::move(pre_tokenizers),
                    read_decoders(root, pipeline));

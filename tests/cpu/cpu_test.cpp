@@ -32,11 +32,11 @@ class CpuPath : public testing::Test {
 
 TEST_F(CpuPath, IsTheFastestUnlessOneIsNamed) {
   EXPECT_EQ(cpu_paths().back(), "portable");
-  EXPECT_THAT(make_cpu_backend({})->description(), HasSubstr("(" + cpu_paths().front() + ", 1 thread)"));
+  EXPECT_THAT(make_cpu_backend({})->info().description, HasSubstr("(" + cpu_paths().front() + ", 1 thread)"));
   for (const std::string& path : cpu_paths()) {
     setenv("LOCKSTEP_CPU_PATH", path.c_str(), 1);
-    EXPECT_THAT(make_cpu_backend({.threads = 2})->description(), HasSubstr("(" + path + ", 2 threads)"));
-    EXPECT_THAT(make_cpu_backend({}, "portable")->description(), HasSubstr("(portable"));
+    EXPECT_THAT(make_cpu_backend({.threads = 2})->info().description, HasSubstr("(" + path + ", 2 threads)"));
+    EXPECT_THAT(make_cpu_backend({}, "portable")->info().description, HasSubstr("(portable"));
   }
 }
 
@@ -51,16 +51,16 @@ TEST_F(CpuPath, AndThreadCountKeyTheTuning) {
   std::set<std::string> identities;
   for (const std::string& path : cpu_paths()) {
     for (const int threads : {1, 2})
-      identities.insert(make_cpu_backend({.threads = threads}, path)->tuning_identity());
+      identities.insert(make_cpu_backend({.threads = threads}, path)->tuner().identity());
   }
   EXPECT_EQ(identities.size(), 2 * cpu_paths().size());
 }
 
 TEST(CpuOptions, KeepStoredSixteenBitTypesAndGiveFp32ElevenBits) {
   for (const std::string& path : cpu_paths()) {
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F32}, path)->dtype(), DType::F16);
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::BF16}, path)->dtype(), DType::BF16);
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F16}, path)->dtype(), DType::F16);
+    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F32}, path)->info().dtype, DType::F16);
+    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::BF16}, path)->info().dtype, DType::BF16);
+    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F16}, path)->info().dtype, DType::F16);
   }
 }
 
@@ -68,20 +68,19 @@ TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrItsFlagSaysBf16) {
   // With one token, attention returns its value as the cache holds it.
   const auto through_cache = [](const BackendOptions& options) {
     const auto backend = make_cpu_backend(options);
-    backend->prepare(
-        {.limits = {.rows = 1, .runs = 1, .positions = 1}, .heads = 1, .kv_heads = 1, .head_dim = 1});
-    const Buffer page = backend->allocate(backend->page_bytes(1, 1), Memory::Cache);
+    backend->prepare({.limits = {.rows = 1, .runs = 1, .positions = 1}, .head_dim = 1});
+    const Buffer page = backend->memory().allocate(backend->memory().page_bytes(1, 1), Memory::Cache);
     std::array<float, 3> qkv = {1, 1, 1 + 0x1p-10F};
     const Matrix row = {reinterpret_cast<std::byte*>(qkv.data()), DType::F32, 1, 3, 3};
-    backend->run({{0}, {{.length = 1}}, {0}}, false, [&](const Step& step) {
-      backend->attention(step, {.q = row.columns(0, 1),
-                                .k = row.columns(1, 1),
-                                .v = row.columns(2, 1),
-                                .heads = 1,
-                                .kv_heads = 1,
-                                .head_dim = 1,
-                                .scale = 1,
-                                .cache = {page.get(), 0}});
+    backend->executor().run({{0}, {{.length = 1}}, {0}}, false, [&](const Step& step) {
+      backend->ops().attention(step, {.q = row.columns(0, 1),
+                                      .k = row.columns(1, 1),
+                                      .v = row.columns(2, 1),
+                                      .heads = 1,
+                                      .kv_heads = 1,
+                                      .head_dim = 1,
+                                      .scale = 1,
+                                      .cache = {page.get(), 0}});
     });
     return qkv[0];
   };
@@ -95,7 +94,7 @@ TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrItsFlagSaysBf16) {
 TEST(CpuOptions, RefuseWhatOnlyAGpuHas) {
   EXPECT_THAT([] { make_cpu_backend({.kv_type = KvType::Fp8}); },
               ThrowsMessage<Error>(HasSubstr("--kv-dtype")));
-  EXPECT_THAT([] { make_cpu_backend({})->packed_bytes({8, 8, Quantization::Fp8}); },
+  EXPECT_THAT([] { make_cpu_backend({})->memory().packed_bytes({8, 8, Quantization::Fp8}); },
               ThrowsMessage<Error>(HasSubstr("--quantize")));
   EXPECT_THAT([] { make_cpu_backend({.threads = 0}); }, ThrowsMessage<Error>(HasSubstr("at least 1 thread")));
 }
@@ -127,7 +126,7 @@ TEST(ThreadPool, WakesSleepingWorkersAndGivesEachItsOwnNumber) {
 
 TEST(HostMemory, IsCommittedOnlyWhereTouched) {
   constexpr int64_t kBytes = int64_t{1} << 30;
-  const Buffer cache = make_cpu_backend({})->allocate(kBytes, Memory::Cache);
+  const Buffer cache = make_cpu_backend({})->memory().allocate(kBytes, Memory::Cache);
   cache.get()[kBytes / 2] = std::byte{1};
   std::vector<unsigned char> pages(kBytes / getpagesize());
   ASSERT_EQ(mincore(cache.get(), kBytes, pages.data()), 0);
@@ -152,9 +151,9 @@ TEST_P(CpuSchedule, ChangesNoBitOfAGemm) {
     for (const cpu::GemmPlan& plan : cpu::gemm_plans()) {
       const GemmKey key = {row_bucket(rows), {spec.outputs, spec.inputs, spec.quantization}};
       Rig rig(target, {.threads = 3});
-      rig->gemm_table().set(key, std::string(plan.name));
+      rig->tuner().gemm_table().set(key, std::string(plan.name));
       EXPECT_EQ(difference(solve(rig, problem, {all_at_once({rows})}), expected), "") << plan.name;
-      EXPECT_TRUE(rig->gemm_table().hits().contains(key));
+      EXPECT_TRUE(rig->tuner().gemm_table().hits().contains(key));
     }
   }
 }
@@ -164,8 +163,8 @@ TEST_P(CpuSchedule, ChangesNoBitOfAnyOpWithTheThreadCount) {
   const Lengths lengths = {45, 1, 18, 3};
   for (const Problem& problem :
        {attention_problem(target, lengths, {6, 2, 40, 24, RotaryPairs::Halves}),
-        conv_problem(target, lengths, {333, 4}), channel_scan_problem(target, lengths, {333, 16, 9}),
-        head_scan_problem(target, lengths, {3, 72, 16, 2}), add_norm_problem(target, lengths, {333}),
+        conv_problem(target, lengths, {333, 4}), selective_scan_problem(target, lengths, {333, 16, 9}),
+        ssd_scan_problem(target, lengths, {3, 72, 16, 2}), add_norm_problem(target, lengths, {333}),
         embed_problem(target, lengths, {70, 333})}) {
     Rig alone(target);
     const Outcome expected = solve(alone, problem);

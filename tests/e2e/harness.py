@@ -95,12 +95,17 @@ def parse_jsonl(text):
     return [json.loads(line) for line in text.split("\n") if line]
 
 
+def program_for(model):
+    """The hybrid's family is not the product's, so a second build of the program has it."""
+    return BUILD / "test-bin" / "lockstep_with_hybrid" if "hybrid" in Path(model).name else "lockstep"
+
+
 def generate(model, requests, *flags, device="cpu", dtype="fp32", env=None, **options):
     """The results of `lockstep generate`."""
     plugin = {"LOCKSTEP_CUDA_PLUGIN": cuda_plugin()} if device == "cuda" else {}
     arguments = ["--model", FIXTURES / model, "--input", "-", "--device", device, "--dtype", dtype, *flags]
     env = {**plugin, **(env or {})}
-    done = run("lockstep", "generate", *arguments, stdin=jsonl(requests), env=env, **options)
+    done = run(program_for(model), "generate", *arguments, stdin=jsonl(requests), env=env, **options)
     assert LEFT_OUT not in done.stderr  # The results would be right, and hide a broken kernel.
     return parse_jsonl(done.stdout)
 

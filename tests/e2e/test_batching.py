@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from harness import FIXTURES, error_of, expected, generate, ids, run, summary_of, unnumbered
+from harness import FIXTURES, error_of, expected, generate, ids, program_for, run, summary_of, unnumbered
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -33,7 +33,7 @@ def varied_requests(count, seed=1):
     ]
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "llama3", "mamba2"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "llama3", "mamba2", "hybrid"])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_results_do_not_depend_on_scheduling(model, dtype):
     requests = varied_requests(30)
@@ -49,7 +49,7 @@ def test_results_do_not_depend_on_scheduling(model, dtype):
     assert unnumbered(shuffled) == unnumbered(alone[i] for i in order)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid"])
 def test_sums_over_ranks_do_not_depend_on_scheduling(model, device):
     requests = varied_requests(20 if device == "cpu" else 5)
     options = {"device": device, "dtype": "bf16", "ranks": 4 if device == "cpu" else 2}
@@ -67,9 +67,14 @@ def test_sums_over_ranks_do_not_depend_on_scheduling(model, device):
     assert generate(model, requests, "--deterministic", **options) == alone
 
 
+def bytes_in(text):
+    amount, unit = re.search(r"([\d.]+) (kB|MB)", text).groups()
+    return int(float(amount) * {"kB": 1e3, "MB": 1e6}[unit])
+
+
 def least_memory(model, device="cpu"):
     message = error_of(
-        "lockstep",
+        program_for(model),
         "generate",
         "--model",
         FIXTURES / model,
@@ -84,30 +89,30 @@ def least_memory(model, device="cpu"):
         "--memory-limit",
         1,
     )
-    amount, unit = re.search(r"at least ([\d.]+) (kB|MB)", message).groups()
-    return int(float(amount) * {"kB": 1e3, "MB": 1e6}[unit])
+    return bytes_in(message.split("at least")[1])
 
 
-def test_a_full_cache_preempts_and_gives_the_same_results(tmp_path):
+@pytest.mark.parametrize(("model", "tokens", "room"), [("gptj", 100, 450_000), ("hybrid", 600, 1_500_000)])
+def test_a_full_cache_preempts_and_gives_the_same_results(tmp_path, model, tokens, room):
     requests = [
-        {"prompt": [i + 1] * 3, "max_tokens": 100, "logprobs": 0, "seed": i, "ignore_eos": True}
+        {"prompt": [i + 1] * 3, "max_tokens": tokens, "logprobs": 0, "seed": i, "ignore_eos": True}
         for i in range(12)
     ]
-    limit = least_memory("gptj") + 450_000
-    cramped, summary = summary_of(tmp_path, "gptj", requests, "--memory-limit", limit, "--threads", 1)
+    limit = least_memory(model) + room
+    cramped, summary = summary_of(tmp_path, model, requests, "--memory-limit", limit, "--threads", 1)
     assert summary["preemptions"] > 0
-    assert cramped == generate("gptj", requests)
+    assert cramped == generate(model, requests)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid"])
 def test_a_shared_header_is_reused(tmp_path, model, device):
-    requests = [{"prompt": list(range(64)) + [100 + i, 7], "max_tokens": 2, **GREEDY} for i in range(6)]
+    requests = [{"prompt": list(range(64)) + [70 + i, 7], "max_tokens": 2, **GREEDY} for i in range(6)]
     results, summary = summary_of(tmp_path, model, requests, device=device)
     assert summary["prefix_hit_tokens"] >= 4 * 64
     assert results == generate(model, requests, "--no-prefix-reuse")
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "mamba2"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "mamba2", "hybrid"])
 def test_a_reused_slot_holds_nothing_of_the_request_before(model, device):
     short = {"custom_id": "short", "prompt": [7], "max_tokens": 3, "logprobs": 0, **GREEDY}
     long = {"prompt": list(range(60)), "max_tokens": 3, **GREEDY}
@@ -115,7 +120,7 @@ def test_a_reused_slot_holds_nothing_of_the_request_before(model, device):
     assert unnumbered(after) == unnumbered(generate(model, [short], "--max-batch", 1, device=device))
 
 
-@pytest.mark.parametrize("model", ["mamba", "mamba2", "gptj"])
+@pytest.mark.parametrize("model", ["mamba", "mamba2", "gptj", "hybrid"])
 def test_a_prompt_may_be_split_at_any_point(model):
     rng = random.Random(3)
     requests = [
@@ -142,6 +147,8 @@ def test_a_prompt_may_be_split_at_any_point(model):
         ("mamba", 4, ["--pp", 2]),
         ("gptj", 3, ["--dp", 3]),
         ("mamba2", 4, ["--dp", 2]),
+        ("hybrid", 4, ["--pp", 2]),
+        ("hybrid", 6, ["--pp", 6]),  # Its stages have pages, state slots or neither.
         ("gptj-deep", 5, ["--pp", 5]),
         ("llama3", 8, ["--tp", 2, "--pp", 2, "--dp", 2]),
     ],
@@ -156,17 +163,39 @@ def test_any_mix_of_layouts_gives_the_reference_tokens(model, ranks, flags, devi
     ]
 
 
-def test_stages_and_replicas_change_no_bit():
+@pytest.mark.parametrize("model", ["gptj", "hybrid"])
+def test_stages_and_replicas_change_no_bit(model):
     requests = varied_requests(40)
-    assert generate("gptj", requests, "--pp", 2, "--dp", 2, "--max-batch", 4, ranks=4) == generate(
-        "gptj", requests
+    assert generate(model, requests, "--pp", 2, "--dp", 2, "--max-batch", 4, ranks=4) == generate(
+        model, requests
     )
+
+
+def test_a_replica_gets_all_of_a_request():
+    fields = {"prompt": ["the rank", "a"], "echo": True, "logprobs": 2, "prompt_logprobs": 1, "min_tokens": 2}
+    fields |= {"logit_bias": {"7": 3}, "bad_words": ["e", [5, 6]], "stop": ["th"], "stop_token_ids": [9]}
+    fields |= {"model": "named", "length_penalty": 2, "no_repeat_ngram_size": 2}
+    requests = [{"custom_id": i, "body": fields} for i in range(8)]
+    alone, shared = generate("gptj", requests), generate("gptj", requests, "--dp", 2, ranks=2)
+    for result in alone + shared:
+        del result["response"]["body"]["created"]
+    assert shared == alone
 
 
 def test_the_memory_plan_is_printed_for_each_rank_before_loading():
     log = run("lockstep", "generate", "--model", FIXTURES / "gptj", "--prompt", "a", ranks=2).stderr
     for rank in (0, 1):
         assert re.search(rf"rank {rank}: weights .*, cache .*, scratch .*; .* free", log.split("loaded")[0])
+
+
+@pytest.mark.parametrize("limit", [500_000, 2_000_000, 9_000_000])
+def test_a_hybrids_cache_groups_share_one_budget_and_use_it_up(limit):
+    flags = ["--model", FIXTURES / "hybrid", "--input", "-", "--device", "cpu", "--threads", 1]
+    log = run(program_for("hybrid"), "generate", *flags, "--pp", 3, "--memory-limit", limit, ranks=3).stderr
+    plans = re.findall(r"rank \d: (weights .*);", log)
+    totals = [sum(map(bytes_in, plan.split(","))) for plan in plans]
+    assert len(totals) == 3
+    assert max(totals) == pytest.approx(limit, rel=0.05)
 
 
 def test_a_model_that_cannot_fit_says_what_would():

@@ -27,6 +27,7 @@ FAMILIES = [
     "falcon-mamba",
     "mamba2",
     "mamba2-grouped",
+    "hybrid",
 ]
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without CUDA"))
 DEVICES = ["cpu", CUDA]
@@ -52,7 +53,8 @@ def test_rank_count_need_not_be_a_power_of_two(fixture, ranks):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "stages", "ranks"), [("gptj-deep", 5, 5), ("gpt2", 2, 2), ("llama3", 2, 4), ("mamba2", 2, 4)]
+    ("fixture", "stages", "ranks"),
+    [("gptj-deep", 5, 5), ("gpt2", 2, 2), ("llama3", 2, 4), ("mamba2", 2, 4), ("hybrid", 2, 2)],
 )
 def test_pipeline_stages(fixture, stages, ranks):
     assert_matches(fixture, "--pp", stages, ranks=ranks)

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 from checkpoint_files import requests_for
-from harness import FIXTURES, HOST_PLUGIN, LEFT_OUT, expected, jsonl, parse_jsonl, run, script
+from harness import FIXTURES, HOST_PLUGIN, LEFT_OUT, expected, jsonl, parse_jsonl, program_for, run, script
 
 pytestmark = pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without the CUDA headers")
 
@@ -32,7 +32,9 @@ class Machine:
         arguments = ["--model", FIXTURES / model, "--device", "cuda", "--dtype", dtype, *SMALL_STEPS, *flags]
         stdin = jsonl(requests_for(model))
         env = self.env | (env or {})
-        return run("lockstep", "generate", *arguments, "--input", "-", stdin=stdin, env=env, **options)
+        return run(
+            program_for(model), "generate", *arguments, "--input", "-", stdin=stdin, env=env, **options
+        )
 
     def tune(self, profile):
         flags = ["--model", FIXTURES / "llama-exact", "--dtype", "fp16", "--step-tokens", 1]
@@ -190,10 +192,12 @@ def test_ranks_do_alike_without_graphs_when_one_gpu_fails_them(machine, tmp_path
         ("decode attention", "gptj", "attention"),
         ("the cache write", "llama-exact", "attention"),
         ("the row copy", "gptj", "gather_rows"),
-        ("the choice", "gptj", "choose"),
+        ("the sampled token", "gptj", "sample"),
         ("the convolution", "mamba", "causal_conv"),
-        ("the selective scan", "mamba", "channel_scan"),
-        ("the Mamba-2 scan", "mamba2", "head_scan"),
+        ("the selective scan", "mamba", "selective_scan"),
+        ("the Mamba-2 scan", "mamba2", "ssd_scan"),
+        ("the selective scan", "hybrid", "selective_scan"),  # In its third layer.
+        ("the Mamba-2 scan", "hybrid", "ssd_scan"),
         ("the group norm", "mamba2", "group_norm"),
     ],
 )

@@ -104,6 +104,13 @@ BAD_LINES = [
 ]
 
 
+def test_fields_are_read_in_the_order_given_however_many_there_are():
+    many = {"prompt": "a", "logit_bias": {str(token): 0 for token in range(500_000)}}
+    requests = [{"top_p": 2, "n": 0, "prompt": "a"}, {"n": 0, "top_p": 2, "prompt": "a"}, many]
+    messages = [result["error"]["message"] for result in generate("gptj", requests, status=3)]
+    assert [message.split()[2] for message in messages] == ["top_p", "n", "logit_bias"]
+
+
 @pytest.mark.parametrize("flags", [[], ["--dp", 2]])
 def test_each_bad_request_gets_its_own_record_and_the_job_goes_on(tmp_path, flags):
     good = b'{"prompt": [5], "temperature": 0}'
@@ -236,7 +243,7 @@ def test_the_summary_counts_the_job(tmp_path):
             2,
             '--max-tokens: must be a whole number, found "many"',
         ),
-        ([*MODEL, "--prompt", "a", "--top-p", "2"], 2, "top_p must be from 0 to 1"),
+        ([*MODEL, "--prompt", "a", "--top-p", "2"], 2, "--top-p: must be from 0 to 1, found 2"),
         ([*MODEL, "--prompt", "a", "--memory-limit", "12Q"], 2, "--memory-limit: expected a size"),
         ([*MODEL, "--prompt", "a", "--tp", "4"], 2, "mpirun -n 4"),
         (

@@ -100,7 +100,7 @@ def test_doctor_without_a_gpu_says_why_and_succeeds(tmp_path):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_doctor_checks_each_op_and_an_all_reduce_on_a_gpu(device):
     report = run("lockstep", "doctor", "--device", device, ranks=2, env=PLUGIN).stdout
-    for check in ("linear", "attention", "channel_scan", "all-reduce"):
+    for check in ("linear", "attention", "selective_scan", "all-reduce"):
         assert len(re.findall(rf"  {check}\b.* ok ", report)) >= 2, report
 
 

@@ -32,109 +32,137 @@ int32_t draw(uint64_t state, uint32_t sample, uint32_t position) {
 
 class ToyRunner final : public StepRunner {
  public:
-  ToyRunner(const SchedulerOptions& options, int depth, bool chains)
-      : options_(options), depth_(depth), chains_(chains), blocks_(options.cache.blocks, {99}) {}
+  ToyRunner(const SchedulerOptions& options, int depth, bool runs_ahead)
+      : options_(options), depth_(depth), runs_ahead_(runs_ahead) {
+    for (const CacheKind kind : kCacheKinds) blocks_[kind].resize(options.cache.groups[kind].blocks, {99});
+  }
 
   int depth() const override { return depth_; }
-  bool can_chain() const override { return chains_; }
+  bool runs_ahead() const override { return runs_ahead_; }
   void keep_alive() override {}
 
-  void launch(const StepPlan& plan) override {
-    check_limits(plan);
-    for (const BlockCopy& copy : plan.copies) blocks_.at(copy.to) = blocks_.at(copy.from);
+  void forward(const ForwardOrder& order) override {
+    check_limits(order.batch);
+    if (!pending_.empty()) ++steps_run_ahead;
+    for (const auto& [kind, from, to] : order.copies) blocks_[kind].at(to) = blocks_[kind].at(from);
     std::vector<uint64_t> states;
-    for (const Run& run : plan.batch.runs) {
+    for (const Run& run : order.batch.runs) {
       RC_ASSERT(run.first_row == std::ssize(states));
-      for (int32_t i = 0; i < run.length; ++i) states.push_back(advance(plan.batch, run, i));
+      for (int32_t i = 0; i < run.length; ++i) states.push_back(advance(order.batch, run, i));
     }
-    Chosen chosen;
-    for (const Choice& choice : plan.choices.choices) {
-      choose(states.at(plan.batch.output_rows.at(choice.row)), choice, chosen);
-      if (const auto spoiled = failures.find({choice.sample, choice.position}); spoiled != failures.end())
-        chosen.results.back().token = spoiled->second;
+    logits_.clear();
+    for (const int32_t row : order.batch.output_rows) logits_.push_back(states.at(row));
+  }
+
+  void sample(const SampleBatch& batch) override {
+    RC_ASSERT(std::ssize(batch.requests) <= options_.limits.samples);
+    SampleResults results;
+    for (const SampleRequest& request : batch.requests) {
+      answer(logits_.at(request.row), request, results);
+      if (const auto spoiled = failures.find({request.sample, request.position}); spoiled != failures.end())
+        results.winners.back().token = spoiled->second;
     }
-    if (!chosen.results.empty()) latest_ = chosen.results;
-    pending_.push_back(chosen);
+    if (!results.winners.empty()) latest_ = results.winners;
+    edits.push_back(batch.edits);
+    pending_.push_back(results);
     RC_ASSERT(std::ssize(pending_) <= depth_);
   }
 
-  void collect(Chosen& chosen) override {
-    chosen = pending_.at(0);
+  void collect(SampleResults& results) override {
+    results = pending_.at(0);
     pending_.pop_front();
   }
 
   // What to answer in place of a token, by sample and position.
   std::map<std::pair<uint32_t, uint32_t>, int32_t> failures;
+  int64_t steps_run_ahead = 0;                // Begun before the last one's tokens were collected.
+  std::vector<std::vector<LogitEdit>> edits;  // Of each step.
 
  private:
-  bool paged() const { return options_.cache.kind == CacheKind::Pages; }
+  bool has(CacheKind kind) const { return !blocks_[kind].empty(); }
 
-  void check_limits(const StepPlan& plan) const {
-    const Batch& batch = plan.batch;
+  void check_limits(const Batch& batch) const {
     const StepLimits& limits = options_.limits;
     RC_ASSERT(std::ssize(batch.tokens) <= limits.rows && std::ssize(batch.runs) <= limits.runs);
-    RC_ASSERT(std::ssize(batch.output_rows) <= limits.outputs &&
-              std::ssize(plan.choices.choices) <= limits.choices);
+    RC_ASSERT(std::ssize(batch.output_rows) <= limits.outputs);
     RC_ASSERT(std::ssize(batch.pages) <= limits.page_entries);
     std::set<int32_t> slots;
     for (const Run& run : batch.runs) {
-      RC_ASSERT(run.length > 0 && (paged() || slots.insert(run.slot).second));
-      for (int32_t p = run.position; paged() && p < run.position + run.length; ++p) {
+      RC_ASSERT(run.length > 0 && (!has(CacheKind::Slots) || slots.insert(run.slot).second));
+      for (int32_t p = run.position; has(CacheKind::Pages) && p < run.position + run.length; ++p) {
         RC_ASSERT(std::ranges::count(batch.pages, batch.pages.at(run.first_page + p / kPageTokens)) == 1);
       }
     }
   }
 
+  // Each group by itself gives the hash of the sequence so far, so in a hybrid the two must agree.
   uint64_t advance(const Batch& batch, const Run& run, int32_t i) {
     int32_t token = batch.tokens.at(run.first_row + i);
     if (token < 0) token = std::max(0, latest_.at(-1 - token).token);
     const int32_t position = run.position + i;
-    if (!paged()) {
-      uint64_t& state = blocks_.at(run.slot)[0];
-      return state = mix(position == 0 ? 0 : state, token);
+    std::set<uint64_t> hashes;
+    if (has(CacheKind::Slots)) {
+      uint64_t& state = blocks_[CacheKind::Slots].at(run.slot)[0];
+      hashes.insert(state = mix(position == 0 ? 0 : state, token));
     }
-    const auto cell = [&](int32_t p) -> uint64_t& {
-      return blocks_.at(batch.pages.at(run.first_page + p / kPageTokens))[p % kPageTokens];
-    };
-    cell(position) = token;
-    uint64_t state = 0;
-    for (int32_t p = 0; p <= position; ++p) state = mix(state, cell(p));
-    return state;
+    if (has(CacheKind::Pages)) {
+      const auto cell = [&](int32_t p) -> uint64_t& {
+        return blocks_[CacheKind::Pages].at(
+            batch.pages.at(run.first_page + p / kPageTokens))[p % kPageTokens];
+      };
+      cell(position) = token;
+      uint64_t state = 0;
+      for (int32_t p = 0; p <= position; ++p) state = mix(state, cell(p));
+      hashes.insert(state);
+    }
+    RC_ASSERT(hashes.size() == 1U);
+    return *hashes.begin();
   }
 
-  static void choose(uint64_t state, const Choice& choice, Chosen& chosen) {
+  static void answer(uint64_t state, const SampleRequest& request, SampleResults& results) {
     const auto candidate = [&](int32_t token) {
       return Candidate{token, logprob_of(state, token), logprob_of(state, token)};
     };
     std::vector<Candidate> ranked(kVocab);
     for (int32_t token = 0; token < kVocab; ++token) ranked[token] = candidate(token);
     std::ranges::stable_sort(ranked, std::greater(), &Candidate::score);
-    chosen.alternatives.insert(chosen.alternatives.end(), ranked.begin(),
-                               ranked.begin() + choice.alternatives);
+    results.alternatives.insert(results.alternatives.end(), ranked.begin(),
+                                ranked.begin() + request.alternatives);
     const int32_t token =
-        choice.kind == ChoiceKind::Score ? choice.token : draw(state, choice.sample, choice.position);
-    chosen.results.push_back(choice.kind == ChoiceKind::Rank ? ranked[0] : candidate(token));
+        request.kind == SampleKind::Score ? request.token : draw(state, request.sample, request.position);
+    results.winners.push_back(request.kind == SampleKind::Rank ? ranked[0] : candidate(token));
   }
 
   SchedulerOptions options_;
   int depth_;
-  bool chains_;
-  std::vector<std::array<uint64_t, kPageTokens>> blocks_;
+  bool runs_ahead_;
+  PerCache<std::vector<std::array<uint64_t, kPageTokens>>> blocks_;
+  std::vector<uint64_t> logits_;
   std::vector<Candidate> latest_;
-  std::deque<Chosen> pending_;
+  std::deque<SampleResults> pending_;
 };
 
 struct Rig {
   ToyRunner runner;
   Engine engine;
 
-  explicit Rig(const SchedulerOptions& options, int depth = 1, bool chains = false)
-      : runner(options, depth, chains),
+  explicit Rig(const SchedulerOptions& options, int depth = 1, bool runs_ahead = false)
+      : runner(options, depth, runs_ahead),
         engine(runner, options, {.vocab = kVocab, .end_tokens = {kEndToken}}, {kVocab, 1 << 20}, nullptr) {}
 };
 
-SchedulerOptions roomy(CacheKind kind, int64_t batch = 16) {
-  return {.limits = {64, batch, 64, 128, 1 << 20, 1 << 20}, .cache = {kind, 1024, 64}};
+enum class Toy { Attention, Recurrent, Hybrid };
+
+CacheOptions caches_of(Toy toy, GroupSize pages, GroupSize slots, bool prefix_reuse) {
+  CacheOptions cache{.prefix_reuse = prefix_reuse};
+  if (toy != Toy::Recurrent) cache.groups[CacheKind::Pages] = pages;
+  if (toy != Toy::Attention) cache.groups[CacheKind::Slots] = slots;
+  return cache;
+}
+
+SchedulerOptions roomy(Toy toy, int64_t batch = 16) {
+  return {.limits = {64, batch, 64, 128, 1 << 20, 1 << 20},
+          .cache = caches_of(toy, {1024, 64}, {1024, 64}, true)};
 }
 
 // What a request without beams must give, worked out with no cache.
@@ -162,9 +190,8 @@ std::vector<Tokens> tokens_of(const Result& result) {
 void check_result(const Request& request, const Result& result) {
   RC_ASSERT(result.error.empty());
   const bool beams = request.decoding.beam_width > 1;
-  RC_ASSERT(tokens_of(result) == (beams
-                                      ? tokens_of(Rig(roomy(CacheKind::Slots)).engine.generate({request})[0])
-                                      : expected_samples(request)));
+  RC_ASSERT(tokens_of(result) == (beams ? tokens_of(Rig(roomy(Toy::Recurrent)).engine.generate({request})[0])
+                                        : expected_samples(request)));
   RC_ASSERT(result.prompt_scores.size() ==
             (request.decoding.prompt_logprobs ? request.prompt.size() - 1 : 0));
   uint64_t state = 0;
@@ -186,9 +213,10 @@ class RandomJob {
     const int32_t outputs = between(1, 12);
     const int32_t pages = kLongest / kPageTokens;
     options.limits = {between(1, 70), batch, outputs, 2 * outputs, kLongest, between(pages, 8 * pages)};
-    options.cache = {CacheKind::Pages, between(pages, 4 * pages), between(0, 8), between(0, 3) > 0};
-    if (between(0, 1) == 1)
-      options.cache = {CacheKind::Slots, batch + between(1, 4), between(0, 4), between(0, 3) > 0};
+    const GroupSize few_pages{between(pages, 4 * pages), between(0, 8)};
+    const GroupSize few_slots{batch + between(1, 4), between(0, 4)};
+    const bool prefix_reuse = between(0, 3) > 0;
+    options.cache = caches_of(static_cast<Toy>(between(0, 2)), few_pages, few_slots, prefix_reuse);
     options.fixed_batches = between(0, 7) == 0;
     return options;
   }
@@ -210,8 +238,6 @@ class RandomJob {
     if (between(0, 3) == 0) d.beam_width = between(3, 6);
     if (between(0, 3) == 0) d.prompt_logprobs = between(0, 2);
     if (between(0, 3) == 0) d.logprobs = between(0, 2);
-    if (between(0, 7) == 0)
-      d.repetition_penalty = 1.5;  // The toy ignores it, but the step cannot be chained.
     return request;
   }
 
@@ -228,7 +254,7 @@ TEST(Scheduler, AnswersEveryRequestRightlyAndLeaksNothing) {
     SchedulerOptions options = job.cramped_options();
     const int style = job.between(0, 2);  // As a CPU, a GPU that runs a step ahead, or a pipeline of three.
     if (style == 2) options.micro_batches = 3;
-    Rig rig(options, style + 1, style == 1);
+    Rig rig(options, style == 2 ? 3 : 1, style == 1);
 
     std::vector<Request> requests(job.between(1, 25));
     for (Request& request : requests) request = job.request();
@@ -253,8 +279,8 @@ TEST(Scheduler, AnswersEveryRequestRightlyAndLeaksNothing) {
 }
 
 TEST(Scheduler, StarvesNoLongRequestUnderAnEndlessStreamOfShortOnes) {
-  SchedulerOptions options = roomy(CacheKind::Pages, 8);
-  options.cache.blocks = kLongest / kPageTokens;  // The long one needs them all.
+  SchedulerOptions options = roomy(Toy::Attention, 8);
+  options.cache.groups[CacheKind::Pages].blocks = kLongest / kPageTokens;  // The long one needs them all.
   Rig rig(options);
   const Request brief{{1, 2, 3}, {.max_tokens = 5, .ignore_eos = true}};
   bool answered = false;
@@ -267,7 +293,7 @@ TEST(Scheduler, StarvesNoLongRequestUnderAnEndlessStreamOfShortOnes) {
   EXPECT_TRUE(answered);
 }
 
-TEST(Engine, IgnoresAFailedChoiceThatAChainedStepMadePastASamplesEnd) {
+TEST(Engine, SamplesNothingFromAStepThatRanPastASamplesEnd) {
   const Request request{{1, 2, 3}, {.max_tokens = 60, .n = 4}};
   const std::vector<Tokens> expected = expected_samples(request);
   const auto [shortest, longest] = std::ranges::minmax_element(expected, {}, &Tokens::size);
@@ -278,7 +304,7 @@ TEST(Engine, IgnoresAFailedChoiceThatAChainedStepMadePastASamplesEnd) {
   for (const Tokens& tokens : expected) generated += std::ssize(tokens);
 
   for (const int32_t failure : {kNonFiniteLogits, kAllBanned}) {
-    Rig rig(roomy(CacheKind::Pages), 2, true);
+    Rig rig(roomy(Toy::Attention), 1, true);
     rig.runner.failures[{sample, past_the_end}] = failure;
     EXPECT_EQ(tokens_of(rig.engine.generate({request})[0]), expected);
     EXPECT_EQ(rig.engine.stats().generated_tokens, generated);
@@ -288,9 +314,24 @@ TEST(Engine, IgnoresAFailedChoiceThatAChainedStepMadePastASamplesEnd) {
   }
 }
 
-class EitherCache : public testing::TestWithParam<CacheKind> {};
+TEST(Engine, RunsAheadOfARequestWithPenaltiesAndStillCountsItsLatestToken) {
+  const Request penalized{{1}, {.max_tokens = 20, .frequency_penalty = 1, .ignore_eos = true}};
+  Rig rig(roomy(Toy::Hybrid), 1, true);
+  rig.engine.generate({penalized, {{2}, {.max_tokens = 20, .ignore_eos = true}}});
+  EXPECT_EQ(rig.runner.steps_run_ahead, 19);
 
-TEST_P(EitherCache, ComputesASharedHeaderOnce) {
+  const Tokens tokens = expected_samples(penalized)[0];
+  std::map<int32_t, float> expected;
+  for (size_t step = 0; step < tokens.size(); --expected[tokens[step++]]) {
+    std::map<int32_t, float> found;
+    for (const LogitEdit& edit : rig.runner.edits.at(step)) found[edit.token] = edit.bias;
+    EXPECT_EQ(found, expected) << "step " << step;
+  }
+}
+
+class AnyModel : public testing::TestWithParam<Toy> {};
+
+TEST_P(AnyModel, ComputesASharedHeaderOnce) {
   constexpr int kHeader = 10 * kPageTokens;
   std::vector<Request> requests;
   for (int32_t i = 0; i < kVocab * kVocab; ++i) {
@@ -302,19 +343,19 @@ TEST_P(EitherCache, ComputesASharedHeaderOnce) {
   EXPECT_EQ(rig.engine.stats().computed_tokens, kHeader + 3 * std::ssize(requests));
 }
 
-TEST_P(EitherCache, RunsOnlyThePromptsLastTokenAgainForEachSample) {
+TEST_P(AnyModel, RunsOnlyThePromptsLastTokenAgainForEachSample) {
   Rig rig(roomy(GetParam(), 4));
   rig.engine.generate({{Tokens(41, 2), {.max_tokens = 1, .n = 10}}});
   EXPECT_EQ(rig.engine.stats().computed_tokens, 40 + 10);
 }
 
-TEST_P(EitherCache, RunsThePromptOnceForAllBeams) {
+TEST_P(AnyModel, RunsThePromptOnceForAllBeams) {
   Rig rig(roomy(GetParam()));
   rig.engine.generate({{Tokens(41, 2), {.max_tokens = 6, .ignore_eos = true, .beam_width = 4}}});
   EXPECT_EQ(rig.engine.stats().computed_tokens, 41 + 5 * 4);
 }
 
-TEST_P(EitherCache, GivesAFinishedRowsPlaceAwayAtOnce) {
+TEST_P(AnyModel, GivesAFinishedRowsPlaceAwayAtOnce) {
   std::vector<Request> requests = {{{1}, {.max_tokens = 30, .ignore_eos = true}}};
   requests.resize(11, {{2}, {.max_tokens = 3, .ignore_eos = true}});
   Rig rig(roomy(GetParam(), 2));
@@ -322,7 +363,7 @@ TEST_P(EitherCache, GivesAFinishedRowsPlaceAwayAtOnce) {
   EXPECT_EQ(rig.engine.stats().steps, 30);
 }
 
-INSTANTIATE_TEST_SUITE_P(Scheduler, EitherCache, testing::Values(CacheKind::Pages, CacheKind::Slots));
+INSTANTIATE_TEST_SUITE_P(Scheduler, AnyModel, testing::Values(Toy::Attention, Toy::Recurrent, Toy::Hybrid));
 
 }  // namespace
 }  // namespace lockstep

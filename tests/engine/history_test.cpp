@@ -5,8 +5,8 @@
 #include <random>
 #include <set>
 
-#include "engine/ngram_index.h"
-#include "engine/shared_vector.h"
+#include "core/shared_vector.h"
+#include "engine/decoding/ngram_index.h"
 
 namespace lockstep {
 namespace {

@@ -35,9 +35,10 @@ lockstep_fuzz(tokenizer_older LIBRARY lockstep_text)
 lockstep_fuzz(tokenizer_encode LIBRARY lockstep_text)
 lockstep_fuzz(ini LIBRARY lockstep_ini)
 lockstep_fuzz(id_lists LIBRARY lockstep_compat SOURCES compat/id_lists.cpp)
-lockstep_fuzz(gptj_ini LIBRARY lockstep_compat SOURCES compat/gptj_ini.cpp)
-lockstep_fuzz(gemm_config LIBRARY lockstep_engine SOURCES engine/tuning.cpp)
-if(LOCKSTEP_FUZZ)  # The rest of tuning.cpp calls MPI and the back ends, but is never reached.
+lockstep_fuzz(gptj_ini LIBRARY lockstep_compat SOURCES compat/gptj_ini.cpp compat/gptj_sizes.cpp)
+target_link_libraries(gptj_ini_fuzz PRIVATE lockstep_models)
+lockstep_fuzz(gemm_config LIBRARY lockstep_engine SOURCES engine/runtime/profile.cpp)
+if(LOCKSTEP_FUZZ)  # The rest of profile.cpp calls MPI and the back ends, but is never reached.
   target_link_options(gemm_config_fuzz PRIVATE -no-pie LINKER:--unresolved-symbols=ignore-in-object-files)
 endif()
 foreach(parser safetensors pickle torch_file npy manifest faster_transformer)
@@ -45,5 +46,6 @@ foreach(parser safetensors pickle torch_file npy manifest faster_transformer)
 endforeach()
 lockstep_fuzz(model_config LIBRARY lockstep_models)
 lockstep_fuzz(request_line LIBRARY lockstep_job
-              SOURCES engine/request.cpp job/line_reader.cpp job/request_fields.cpp job/request_line.cpp)
-target_link_libraries(request_line_fuzz PRIVATE lockstep_text)
+              SOURCES engine/decoding/request.cpp job/job_input.cpp job/repeated_ids.cpp protocol/choice_text.cpp
+                      protocol/fields.cpp protocol/request_outline.cpp protocol/request_parser.cpp protocol/result_line.cpp)
+target_link_libraries(request_line_fuzz PRIVATE lockstep_text PkgConfig::XXHASH)

@@ -1,6 +1,6 @@
 // The input is the config.ini of a folder of real weight files.
 
-#include "checkpoint/faster_transformer.h"
+#include "checkpoint/layouts/faster_transformer.h"
 
 #include "checkpoint/folder.h"
 #include "core/file.h"

@@ -1,4 +1,4 @@
-#include "engine/tuning.h"
+#include "engine/runtime/profile.h"
 #include "fuzz.h"
 
 void lockstep::fuzz::run(std::string_view input) {

@@ -1,4 +1,4 @@
-#include "checkpoint/ini.h"
+#include "checkpoint/formats/ini.h"
 
 #include "fuzz.h"
 

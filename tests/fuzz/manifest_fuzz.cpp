@@ -1,7 +1,7 @@
 // The input is a manifest's content. It gets the right checksum, and sits beside the shards of a sample.
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/shards.h"
+#include "checkpoint/shards/shards.h"
 #include "core/error.h"
 #include "core/file.h"
 #include "read_tensors.h"

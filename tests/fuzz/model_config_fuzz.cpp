@@ -1,6 +1,6 @@
-#include "checkpoint/original_mamba.h"
+#include "checkpoint/layouts/original_mamba.h"
 #include "fuzz.h"
-#include "models/architecture.h"
+#include "models/families/families.h"
 
 void lockstep::fuzz::run(std::string_view input) {
   const JsonObject config = JsonObject::parse(input, "config.json");

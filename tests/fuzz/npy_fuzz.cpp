@@ -1,4 +1,4 @@
-#include "checkpoint/npy.h"
+#include "checkpoint/formats/npy.h"
 
 #include "read_tensors.h"
 

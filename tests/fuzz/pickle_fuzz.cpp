@@ -1,6 +1,6 @@
 // Within an archive the CRC would turn away nearly every changed pickle, so this goes around it.
 
-#include "checkpoint/pickle.h"
+#include "checkpoint/formats/pickle.h"
 
 #include "read_tensors.h"
 

@@ -1,7 +1,8 @@
 #include <nlohmann/json.hpp>
 
 #include "fuzz.h"
-#include "job/result_line.h"
+#include "job/job_input.h"
+#include "protocol/result_line.h"
 
 void lockstep::fuzz::run(std::string_view input) {
   static const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(LOCKSTEP_FIXTURES "/gptj");

@@ -1,4 +1,4 @@
-#include "checkpoint/torch_file.h"
+#include "checkpoint/formats/torch_file.h"
 
 #include "read_tensors.h"
 

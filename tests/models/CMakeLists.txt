@@ -1,1 +1,5 @@
-lockstep_test(models_test SOURCES models_test.cpp LIBRARIES lockstep_models lockstep_cpu)
+lockstep_test(models_test SOURCES models_test.cpp LIBRARIES lockstep_convert lockstep_cpu)
+
+add_executable(lockstep_with_hybrid hybrid_family.cpp)
+target_link_libraries(lockstep_with_hybrid PRIVATE lockstep_commands)
+set_target_properties(lockstep_with_hybrid PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

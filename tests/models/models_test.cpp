@@ -1,13 +1,16 @@
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <random>
 
 #include "backend/cpu/cpu_backend.h"
-#include "checkpoint/shards.h"
+#include "checkpoint/shards/shards.h"
+#include "convert/convert.h"
 #include "core/file.h"
-#include "models/convert.h"
-#include "models/loader.h"
-#include "models/stored_model.h"
+#include "models/families/families.h"
+#include "models/loading/loader.h"
+#include "models/loading/presets.h"
+#include "models/loading/stored_model.h"
 
 namespace lockstep {
 namespace {
@@ -63,7 +66,7 @@ class Reslicing : public testing::Test {
   int rank_count_for(const StoredModel& model) {
     while (true) {
       const int64_t ranks = 1 + below(12);
-      if (model.architecture.split_count % ranks == 0) return static_cast<int>(ranks);
+      if (can_split(model.architecture, static_cast<int>(ranks))) return static_cast<int>(ranks);
     }
   }
 
@@ -135,8 +138,8 @@ struct OpCounts final : Ops {
   void add_norm(const Step&, const AddNormArgs&) override {}
   void attention(const Step&, const AttentionArgs&) override {}
   void causal_conv(const Step&, const ConvArgs&) override {}
-  void channel_scan(const Step&, const ChannelScanArgs&) override {}
-  void head_scan(const Step&, const HeadScanArgs&) override {}
+  void selective_scan(const Step&, const SelectiveScanArgs&) override {}
+  void ssd_scan(const Step&, const SsdScanArgs&) override {}
   void group_norm(const GroupNormArgs& args) override {
     all_reduces += args.scope == GroupNormScope::AllRanks ? 1 : 0;
   }
@@ -155,10 +158,10 @@ TEST(Layers, UseFewProductsAndAllReducesAndSkipAnUnwantedHead) {
   for (const auto& [preset, products, all_reduces] : layers) {
     Builder::Arenas measuring;
     Builder builder(nullptr, {.rank = 1, .ranks = 2}, measuring);
-    const auto model = read_architecture(preset_config(preset).with("num_hidden_layers", "1")).build(builder);
+    Model model(builder, read_architecture(preset_config(preset).with("num_hidden_layers", 1)).spec);
     for (const int outputs : {0, 1}) {
       OpCounts counts;
-      model->forward(counts, {.rows = 1, .run_count = 1, .outputs = outputs}, {});
+      model.forward(counts, {.rows = 1, .run_count = 1, .outputs = outputs}, {});
       EXPECT_EQ(counts.products, products + outputs) << preset;
       EXPECT_EQ(counts.all_reduces, all_reduces) << preset;
     }

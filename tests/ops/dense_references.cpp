@@ -136,10 +136,9 @@ Problem embed_problem(const Target& target, const Lengths& lengths, const EmbedS
   problem.operands = {
       output("out", spec.fp32_out ? DType::F32 : target.activations(), out, Memory::Collective)};
   problem.set_up = [=](Stage& stage) -> Apply {
-    return
-        [=, packed = stage.rig.pack(part)](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
-          backend.embed(step, {packed, mine.begin, m[0]});
-        };
+    return [=, packed = stage.rig.pack(part)](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
+      ops.embed(step, {packed, mine.begin, m[0]});
+    };
   };
   return problem;
 }
@@ -181,11 +180,11 @@ Problem linear_problem(const Target& target, const Lengths& lengths, const Linea
                            .activation = spec.activation,
                            .activation_from = spec.activation_from,
                            .reduce = spec.reduce};
-    return [fixed](Backend& backend, const Step&, const std::vector<Matrix>& m) {
+    return [fixed](Ops& ops, const Step&, const std::vector<Matrix>& m) {
       LinearArgs args = fixed;
       args.in = m[0];
       args.out = args.reduce ? m[1].columns(0, m[1].cols - 1) : m[1];
-      backend.linear(args);
+      ops.linear(args);
     };
   };
   return problem;
@@ -216,8 +215,9 @@ Problem add_norm_problem(const Target& target, const Lengths& lengths, const Add
     }
     double mean = 0;
     for (int64_t c = 0; c < width; ++c) {
-      for (const double term : {spec.first ? 0 : residual(r, c), delta(r, c) * scale,
-                                spec.biases ? bias(0, c) : 0, spec.positions ? table(positions[r], c) : 0}) {
+      for (const double term :
+           {spec.first ? 0 : residual(r, c), delta(r, c) * scale * spec.multiplier,
+            spec.biases ? bias(0, c) * spec.multiplier : 0, spec.positions ? table(positions[r], c) : 0}) {
         sum.value(r, c) += term;
         sum.slack(r, c) += kFp32Noise * std::abs(term);
       }
@@ -248,13 +248,14 @@ Problem add_norm_problem(const Target& target, const Lengths& lengths, const Add
                             .kind = spec.kind,
                             .epsilon = kEpsilon,
                             .weight = stage.rig.floats(weight),
-                            .norm_bias = stage.rig.floats(norm_bias)};
-    return [fixed, width](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
+                            .norm_bias = stage.rig.floats(norm_bias),
+                            .multiplier = spec.multiplier};
+    return [fixed, width](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
       AddNormArgs args = fixed;
       args.delta = m[0].columns(0, width);
       args.residual = m[1];
       args.out = m[2];
-      backend.add_norm(step, args);
+      ops.add_norm(step, args);
     };
   };
   return problem;
@@ -294,9 +295,9 @@ Problem group_norm_problem(const Target& target, const Lengths& lengths, const G
   }
   problem.set_up = [=](Stage& stage) -> Apply {
     const float* weights = spec.weight ? stage.rig.floats(weight.columns(mine.begin, mine.size())) : nullptr;
-    return [=](Backend& backend, const Step&, const std::vector<Matrix>& m) {
-      backend.group_norm({m[0], spec.group_width, mine.begin, kEpsilon, weights, spec.scope,
-                          m.size() > 1 ? m[1] : Matrix{}});
+    return [=](Ops& ops, const Step&, const std::vector<Matrix>& m) {
+      ops.group_norm({m[0], spec.group_width, mine.begin, kEpsilon, weights, spec.scope,
+                      m.size() > 1 ? m[1] : Matrix{}});
     };
   };
   return problem;

@@ -63,8 +63,8 @@ TEST_P(Linear, SumsLongRowsOfSmallIntegersExactly) {
                           .weight = rig.pack(weights),
                           .out = rig.matrix(DType::F32, rows, 32)};
     rig.write(args.in, in);
-    rig->run({std::vector<int32_t>(rows), {{.length = rows}}}, false,
-             [&](const Step&) { rig->linear(args); });
+    rig->executor().run({std::vector<int32_t>(rows), {{.length = rows}}}, false,
+                        [&](const Step&) { rig->ops().linear(args); });
     EXPECT_EQ(difference(rig.read(args.out), expected), "") << rows << " rows";
   }
 }
@@ -108,58 +108,84 @@ TEST_P(Linear, ReadsQuantizedWeights) {
   }
 }
 
-// A block as GPT-J has it: a norm, a product whose later columns are activated, and a product of its last
-// columns.
-Values run_block(const Target& target, Quantization first, Quantization second, int64_t rows, bool hinted) {
+struct MlpForm {
+  Quantization up = Quantization::None;
+  Quantization down = Quantization::None;
+  int32_t rows = 0;
+  bool attends = false;
+  bool biased_heads = false;
+};
+
+// A block as GPT-J has it: the first product gives [k | v | q | mlp], and the second takes [q | mlp].
+Values run_mlp(const Target& target, const MlpForm& form, bool fused) {
   constexpr int64_t kWidth = 40;
-  constexpr int64_t kPlain = 52;
+  constexpr int64_t kHead = 12;
   constexpr int64_t kWide = 1104;
-  constexpr int64_t kSkipped = 24;
+  const int32_t rows = form.rows;
   Random random(1);
   Rig rig(target);
-  const Weights up(random.values(kWide, kWidth, -0.3, 0.3, target.dtype), target.dtype, first);
-  const Weights down(random.values(kWidth, kWide - kSkipped, -0.1, 0.1, target.dtype), target.dtype, second);
+  const Weights up(random.values(kWide, kWidth, -0.3, 0.3, target.dtype), target.dtype, form.up);
+  const Weights down(random.values(kWidth, kWide - 2 * kHead, -0.1, 0.1, target.dtype), target.dtype,
+                     form.down);
   Values bias = random.values(1, kWide, -1, 1);
-  std::fill_n(bias.data.begin(), kPlain, 0);
-  rig->prepare({.limits = {.rows = rows, .runs = 1, .outputs = 1, .choices = 1},
-                .vocab = 16,
-                .gemms = {up.shape, down.shape}});
+  const int64_t bias_from = form.biased_heads ? 0 : 3 * kHead;
+  std::fill_n(bias.data.begin(), bias_from, 0);
+  rig->prepare(
+      {.limits = {rows, 1, 1, 1, rows, 2}, .vocab = 16, .gemms = {up.shape, down.shape}, .head_dim = kHead});
 
-  const AddNormArgs norm{.delta = rig.matrix(DType::F32, rows, kWidth),
-                         .first = true,
-                         .residual = rig.matrix(DType::F32, rows, kWidth),
-                         .weight = rig.floats(random.values(1, kWidth, 0.5, 1.5)),
-                         .out = rig.matrix(target.activations(), rows, kWidth),
-                         .next_weight = hinted ? up.shape : MatrixShape{}};
-  const LinearArgs widen{.in = norm.out,
-                         .weight = rig.pack(up),
-                         .bias = rig.floats(bias),
-                         .activation = Activation::GeluTanh,
-                         .activation_from = kPlain,
-                         .out = rig.matrix(target.activations(), rows, kWide),
-                         .activation_may_wait = hinted};
-  const LinearArgs narrow{.in = widen.out.columns(kSkipped, kWide - kSkipped),
-                          .weight = rig.pack(down),
-                          .out = rig.matrix(target.activations(), rows, kWidth)};
-  rig.write(norm.delta, random.values(rows, kWidth, -2, 2));
-  rig->run({.tokens = std::vector<int32_t>(rows), .runs = {{.length = static_cast<int32_t>(rows)}}}, false,
-           [&](const Step& step) {
-             rig->add_norm(step, norm);
-             rig->linear(widen);
-             rig->linear(narrow);
-           });
-  return rig.read(narrow.out);
+  const Matrix normed = rig.matrix(target.activations(), rows, kWidth);
+  const Matrix wide = rig.matrix(target.activations(), rows, kWide);
+  NormMlpArgs args;
+  args.norm = {.delta = rig.matrix(DType::F32, rows, kWidth),
+               .first = true,
+               .residual = rig.matrix(DType::F32, rows, kWidth),
+               .weight = rig.floats(random.values(1, kWidth, 0.5, 1.5)),
+               .out = normed};
+  args.up = {.in = normed,
+             .weight = rig.pack(up),
+             .bias = rig.floats(bias),
+             .activation = Activation::GeluTanh,
+             .activation_from = 3 * kHead,
+             .out = wide,
+             .bias_from = fused ? bias_from : 0};
+  args.down = {.in = wide.columns(2 * kHead, kWide - 2 * kHead),
+               .weight = rig.pack(down),
+               .out = rig.matrix(target.activations(), rows, kWidth)};
+  if (form.attends) {
+    args.attention = {.q = wide.columns(2 * kHead, kHead),
+                      .k = wide.columns(0, kHead),
+                      .v = wide.columns(kHead, kHead),
+                      .heads = 1,
+                      .kv_heads = 1,
+                      .head_dim = kHead,
+                      .scale = 0.3F,
+                      .cache = rig.cache(2, rig->memory().page_bytes(1, kHead), false)};
+  }
+  rig.write(args.norm.delta, random.values(rows, kWidth, -2, 2));
+  rig->executor().run({std::vector<int32_t>(rows), {{.length = rows}}, {0, 1}}, false, [&](const Step& step) {
+    Ops& ops = rig->ops();
+    if (fused) return ops.norm_mlp(step, args);
+    ops.add_norm(step, args.norm);
+    ops.linear(args.up);
+    if (args.attention) ops.attention(step, *args.attention);
+    ops.linear(args.down);
+  });
+  return rig.read(args.down.out);
 }
 
-TEST_P(Linear, HintsAboutTheNextOpChangeNoBit) {
+TEST_P(Linear, AFusedMlpGivesTheBitsOfItsParts) {
   const Quantization small = target.supports(Quantization::Fp8) ? Quantization::Fp8 : Quantization::None;
-  for (const Quantization first : {Quantization::None, small}) {
-    for (const Quantization second : {Quantization::None, small}) {
-      for (const int64_t rows : {3, 19}) {
-        const Values plain = run_block(target, first, second, rows, false);
+  for (const Quantization up : {Quantization::None, small}) {
+    for (const Quantization down : {Quantization::None, small}) {
+      for (const MlpForm& form : {MlpForm{up, down, 3, true},
+                                  {up, down, 19, true},
+                                  {up, down, 19, true, true},
+                                  {up, down, 19, false, true}}) {
+        const Values plain = run_mlp(target, form, false);
         ASSERT_TRUE(std::ranges::all_of(plain.data, [](double value) { return std::isfinite(value); }));
-        EXPECT_EQ(difference(run_block(target, first, second, rows, true), plain), "")
-            << name_of(first) << " then " << name_of(second) << ", " << rows << " rows";
+        EXPECT_EQ(difference(run_mlp(target, form, true), plain), "")
+            << name_of(up) << " then " << name_of(down) << ", " << form.rows << " rows, attention "
+            << form.attends << ", biased heads " << form.biased_heads;
       }
     }
   }
@@ -199,7 +225,9 @@ TEST_P(Norm, HonoursEachOption) {
                                   {.width = 48, .biases = true, .first = true, .positions = true},
                                   {.width = 21, .fp32_delta = true, .positions = true},
                                   {.width = 48, .kind = NormKind::Rms, .deferred_width = 96},
-                                  {.width = 21, .biases = true, .deferred_width = 40}}) {
+                                  {.width = 21, .biases = true, .deferred_width = 40},
+                                  {.width = 48, .biases = true, .positions = true, .multiplier = 0.22F},
+                                  {.width = 21, .biases = true, .deferred_width = 40, .multiplier = 3}}) {
     EXPECT_EQ(faults(target, add_norm_problem(target, {7, 1, 5}, spec)), "") << "case " << index++;
   }
 }
@@ -301,9 +329,9 @@ TEST_P(Mamba, ConvolvesWithinEachSequence) {
 }
 
 TEST_P(Mamba, ScansChannels) {
-  for (const ChannelScanSpec& spec :
-       {ChannelScanSpec{20, 16, 3}, {144, 16, 48}, {33, 5, 1}, {16, 64, 8}, {3, kMaxStateSize, 160}}) {
-    const Problem problem = channel_scan_problem(target, {37, 1, 6}, spec);
+  for (const SelectiveScanSpec& spec :
+       {SelectiveScanSpec{20, 16, 3}, {144, 16, 48}, {33, 5, 1}, {16, 64, 8}, {3, kMaxStateSize, 160}}) {
+    const Problem problem = selective_scan_problem(target, {37, 1, 6}, spec);
     for (const Layout layout : kLayouts) {
       EXPECT_EQ(faults(target, problem, {.layout = layout}), "") << spec.channels << " x " << spec.state_size;
     }
@@ -311,13 +339,13 @@ TEST_P(Mamba, ScansChannels) {
 }
 
 TEST_P(Mamba, ScansHeads) {
-  for (const HeadScanSpec& spec : {HeadScanSpec{2, 64, 128, 2},
-                                   {3, 64, 64, 1, 0, true},
-                                   {4, 12, 5, 2, 0, true},
-                                   {5, 20, 16, 3, 2},
-                                   {1, 87, 24, 1},
-                                   {1, 16, kMaxStateSize, 4, 3}}) {
-    const Problem problem = head_scan_problem(target, {37, 1, 6}, spec);
+  for (const SsdScanSpec& spec : {SsdScanSpec{2, 64, 128, 2},
+                                  {3, 64, 64, 1, 0, true},
+                                  {4, 12, 5, 2, 0, true},
+                                  {5, 20, 16, 3, 2},
+                                  {1, 87, 24, 1},
+                                  {1, 16, kMaxStateSize, 4, 3}}) {
+    const Problem problem = ssd_scan_problem(target, {37, 1, 6}, spec);
     for (const Layout layout : kLayouts) {
       EXPECT_EQ(faults(target, problem, {.layout = layout}), "") << spec.head_dim << " x " << spec.state_size;
     }
@@ -327,16 +355,16 @@ TEST_P(Mamba, ScansHeads) {
 TEST_P(Mamba, ScansLengthsAroundChunkEdges) {
   const Lengths lengths = {63, 65, 16, 129, 260};
   const Schedule schedule = {{63, 64, 16, 128, 3}, {0, 1, 0, 1, 257}};
-  EXPECT_EQ(faults(target, channel_scan_problem(target, lengths, {20, 16, 4}), {schedule}), "");
-  EXPECT_EQ(faults(target, head_scan_problem(target, lengths, {1, 64, 64, 1}), {schedule}), "");
+  EXPECT_EQ(faults(target, selective_scan_problem(target, lengths, {20, 16, 4}), {schedule}), "");
+  EXPECT_EQ(faults(target, ssd_scan_problem(target, lengths, {1, 64, 64, 1}), {schedule}), "");
 }
 
 TEST_P(Mamba, DecodesManySequencesAtOnce) {
   const Lengths lengths(37, 2);
   const Arrangement decoding{.schedule = in_chunks(lengths, {1}), .replayable = true};
   EXPECT_EQ(faults(target, conv_problem(target, lengths, {20, 4}), decoding), "");
-  EXPECT_EQ(faults(target, channel_scan_problem(target, lengths, {20, 16, 4}), decoding), "");
-  EXPECT_EQ(faults(target, head_scan_problem(target, lengths, {2, 12, 16, 2}), decoding), "");
+  EXPECT_EQ(faults(target, selective_scan_problem(target, lengths, {20, 16, 4}), decoding), "");
+  EXPECT_EQ(faults(target, ssd_scan_problem(target, lengths, {2, 12, 16, 2}), decoding), "");
 }
 
 // All that Target::supports() lets the other tests skip.
@@ -344,7 +372,7 @@ TEST(Cpu, RefusesFp8ByName) {
   const auto refuses = [](const char* words) {
     return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
   };
-  EXPECT_THAT([] { make_cpu_backend({})->packed_bytes({32, 32, Quantization::Fp8}); },
+  EXPECT_THAT([] { make_cpu_backend({})->memory().packed_bytes({32, 32, Quantization::Fp8}); },
               refuses("fp8 weights need a GPU"));
   EXPECT_THAT([] { make_cpu_backend({.kv_type = KvType::Fp8}); }, refuses("an fp8 cache needs a GPU"));
 }
@@ -357,8 +385,8 @@ TEST_P(LargeOffsets, ReachPagesAndSlots) {
   EXPECT_EQ(faults(target, attention_problem(target, lengths, {1, 1, 64}), far), "");
   EXPECT_EQ(faults(target, attention_problem(target, lengths, {1, 1, 12}), far), "");
   EXPECT_EQ(faults(target, conv_problem(target, lengths, {20, 4}), far), "");
-  EXPECT_EQ(faults(target, channel_scan_problem(target, lengths, {20, 16, 3}), far), "");
-  EXPECT_EQ(faults(target, head_scan_problem(target, lengths, {1, 64, 64, 1}), far), "");
+  EXPECT_EQ(faults(target, selective_scan_problem(target, lengths, {20, 16, 3}), far), "");
+  EXPECT_EQ(faults(target, ssd_scan_problem(target, lengths, {1, 64, 64, 1}), far), "");
 }
 
 TEST_P(LargeOffsets, ReachRows) {

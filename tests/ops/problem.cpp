@@ -95,7 +95,7 @@ Plan make_plan(const Problem& problem, const Schedule& schedule) {
                             static_cast<int32_t>(batch.pages.size())});
       for (int t = 0; t < counts[s]; ++t) rows.push_back(plan.first_rows[s] + done[s]++);
       batch.output_rows.push_back(static_cast<int32_t>(rows.size()) - 1);
-      if (problem.workload.heads == 0) continue;
+      if (problem.workload.head_dim == 0) continue;
       batch.pages.insert(batch.pages.end(), pages[s].begin(),
                          pages[s].begin() + ceil_div(done[s], kPageTokens));
     }
@@ -103,7 +103,7 @@ Plan make_plan(const Problem& problem, const Schedule& schedule) {
     plan.limits.rows = std::max(plan.limits.rows, std::ssize(rows));
     plan.limits.page_entries = std::max(plan.limits.page_entries, std::ssize(batch.pages));
   }
-  plan.limits.runs = plan.limits.outputs = plan.limits.choices = std::ssize(lengths);
+  plan.limits.runs = plan.limits.outputs = plan.limits.samples = std::ssize(lengths);
   plan.limits.rows = std::max(plan.limits.rows, plan.limits.runs);
   plan.limits.positions = std::ranges::max(lengths);
   return plan;
@@ -144,11 +144,11 @@ Outcome solve(Rig& rig, const Problem& problem, const Arrangement& arrangement) 
       for (int64_t r = 0; r < part.rows; ++r) part.copy_row(r, problem.operands[i].before, rows[r]);
       rig.write(matrices[i], part);
     }
-    rig->run(batch, arrangement.replayable, [&](const Step& step) {
+    rig->executor().run(batch, arrangement.replayable, [&](const Step& step) {
       if (step.rows > plan.limits.rows) throw std::logic_error("a step was padded past its limits");
       std::vector<Matrix> views = matrices;
       for (Matrix& view : views) view.rows = step.rows;
-      apply(rig.backend(), step, views);
+      apply(rig->ops(), step, views);
     });
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Values part = rig.read(matrices[i].first_rows(std::ssize(rows)));

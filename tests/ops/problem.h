@@ -27,7 +27,7 @@ struct Stage {
   std::function<CacheView(int64_t entry_bytes)> pages;
   std::function<CacheView(int64_t entry_bytes)> slots;
 };
-using Apply = std::function<void(Backend&, const Step&, const std::vector<Matrix>& operands)>;
+using Apply = std::function<void(Ops&, const Step&, const std::vector<Matrix>& operands)>;
 
 struct Problem {
   Lengths lengths;

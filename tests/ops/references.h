@@ -43,6 +43,7 @@ struct AddNormSpec {
   bool positions = false;
   int64_t deferred_width = 0;
   double mean = 0;  // Of the residual.
+  float multiplier = 1;
 };
 Problem add_norm_problem(const Target& target, const Lengths& lengths, const AddNormSpec& spec);
 
@@ -74,14 +75,14 @@ struct ConvSpec {
 };
 Problem conv_problem(const Target& target, const Lengths& lengths, const ConvSpec& spec);
 
-struct ChannelScanSpec {
+struct SelectiveScanSpec {
   int64_t channels = 0;
   int64_t state_size = 0;
   int64_t dt_rank = 0;
 };
-Problem channel_scan_problem(const Target& target, const Lengths& lengths, const ChannelScanSpec& spec);
+Problem selective_scan_problem(const Target& target, const Lengths& lengths, const SelectiveScanSpec& spec);
 
-struct HeadScanSpec {
+struct SsdScanSpec {
   int64_t heads = 0;
   int64_t head_dim = 0;
   int64_t state_size = 0;
@@ -89,6 +90,6 @@ struct HeadScanSpec {
   int64_t head_offset = 0;
   bool clamp = false;
 };
-Problem head_scan_problem(const Target& target, const Lengths& lengths, const HeadScanSpec& spec);
+Problem ssd_scan_problem(const Target& target, const Lengths& lengths, const SsdScanSpec& spec);
 
 }  // namespace lockstep::test

@@ -35,14 +35,14 @@ Weights::Weights(Values exact, DType dtype, Quantization quantization)
 }
 
 Rig::Rig(const Target& target, BackendOptions options, Group* group) : backend_(target.make(options)) {
-  if (backend_->dtype() != target.dtype || backend_->activation_dtype() != target.activations()) {
+  if (backend_->info().dtype != target.dtype || backend_->info().activation_dtype != target.activations()) {
     throw std::logic_error("the back end reports other dtypes than it was asked for");
   }
   backend_->join(group != nullptr ? *group : lone_group());
 }
 
 std::byte* Rig::allocate(int64_t bytes, Memory use) {
-  std::byte* data = buffers_.emplace_back(backend_->allocate(bytes, use)).get();
+  std::byte* data = buffers_.emplace_back(backend_->memory().allocate(bytes, use)).get();
   if (reinterpret_cast<uintptr_t>(data) % 256 != 0)
     throw std::logic_error("a buffer is not 256-byte aligned");
   return data;
@@ -54,7 +54,7 @@ std::byte* Rig::allocate_guarded(Guarded region, Memory use) {
   const bool dense = region.stride == region.bytes;
   const std::vector<uint8_t> nans(dense ? region.count * region.bytes : region.bytes, kNanByte);
   for (int64_t i = 0; i < (dense ? 1 : region.count); ++i) {
-    backend_->upload(region.base + i * region.stride, nans.data(), std::ssize(nans));
+    backend_->memory().upload(region.base + i * region.stride, nans.data(), std::ssize(nans));
   }
   return region.base;
 }
@@ -82,19 +82,19 @@ const float* Rig::floats(const Values& values) {
   // Only 16-byte alignment is promised.
   const std::vector<float> singles(values.data.begin(), values.data.end());
   std::byte* data = allocate(std::ssize(singles) * 4 + 16, Memory::Weights) + 16;
-  backend_->upload(data, singles.data(), std::ssize(singles) * 4);
+  backend_->memory().upload(data, singles.data(), std::ssize(singles) * 4);
   return reinterpret_cast<const float*>(data);
 }
 
 PackedMatrix Rig::pack(const Weights& weights) {
-  const int64_t bytes = backend_->packed_bytes(weights.shape);
+  const int64_t bytes = backend_->memory().packed_bytes(weights.shape);
   const PackedMatrix packed{allocate_guarded({nullptr, 1, bytes, bytes, 0, bytes}, Memory::Weights),
                             weights.shape};
   const int64_t rows = weights.shape.rows;
   for (int64_t first = 0; first < rows; first += kPackRows) {
-    backend_->pack(packed, {first, std::min(kPackRows, rows - first),
-                            weights.stored.data() + first * std::ssize(weights.stored) / rows,
-                            weights.scales.data() + first * std::ssize(weights.scales) / rows});
+    backend_->memory().pack(packed, {first, std::min(kPackRows, rows - first),
+                                     weights.stored.data() + first * std::ssize(weights.stored) / rows,
+                                     weights.scales.data() + first * std::ssize(weights.scales) / rows});
   }
   return packed;
 }
@@ -104,7 +104,7 @@ void Rig::write(const Matrix& matrix, const Values& values) {
   std::vector<std::byte> row(matrix.cols * size_of(matrix.dtype));
   for (int64_t r = 0; r < values.rows; ++r) {
     convert(&singles[r * values.cols], DType::F32, row.data(), matrix.dtype, matrix.cols);
-    backend_->upload(matrix.row(r), row.data(), std::ssize(row));
+    backend_->memory().upload(matrix.row(r), row.data(), std::ssize(row));
   }
 }
 
@@ -112,7 +112,7 @@ Values Rig::read(const Matrix& matrix) {
   std::vector<float> singles(matrix.rows * matrix.cols);
   std::vector<std::byte> row(matrix.cols * size_of(matrix.dtype));
   for (int64_t r = 0; r < matrix.rows; ++r) {
-    backend_->download(row.data(), matrix.row(r), std::ssize(row));
+    backend_->memory().download(row.data(), matrix.row(r), std::ssize(row));
     convert(row.data(), matrix.dtype, &singles[r * matrix.cols], DType::F32, matrix.cols);
   }
   Values values(matrix.rows, matrix.cols);
@@ -125,7 +125,7 @@ bool Rig::wrote_out_of_bounds() {
   const auto changed = [&](const std::byte* from, int64_t bytes) {
     if (bytes == 0) return false;
     seen.resize(bytes);
-    backend_->download(seen.data(), from, bytes);
+    backend_->memory().download(seen.data(), from, bytes);
     return std::ranges::count(seen, kNanByte) != bytes;
   };
   for (const Guarded& region : guarded_) {

@@ -151,17 +151,16 @@ Problem attention_problem(const Target& target, const Lengths& lengths, const At
   const Expected out = attend(rotated(q, positions, table, spec), rotated(k, positions, table, spec), v,
                               positions, spec, scale, std::max(kv_roundoff, roundoff(target.dtype)));
 
-  Problem problem{.lengths = lengths,
-                  .workload = {.heads = spec.heads, .kv_heads = spec.kv_heads, .head_dim = spec.head_dim},
-                  .shared_prefix = spec.shared_prefix};
+  Problem problem{
+      .lengths = lengths, .workload = {.head_dim = spec.head_dim}, .shared_prefix = spec.shared_prefix};
   const DType dtype = target.activations();
   problem.operands = {{"k", dtype, k, {}, true}, {"v", dtype, v, {}, true}, {"q", dtype, q, out}};
   problem.set_up = [=](Stage& stage) -> Apply {
     const float* angles = stage.rig.floats(table);
-    const CacheView cache = stage.pages(stage.rig->page_bytes(spec.kv_heads, spec.head_dim));
-    return [=](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
-      backend.attention(step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale,
-                               spec.rotary_dim, spec.pairs, angles, cache});
+    const CacheView cache = stage.pages(stage.rig->memory().page_bytes(spec.kv_heads, spec.head_dim));
+    return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
+      ops.attention(step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale, spec.rotary_dim,
+                           spec.pairs, angles, cache});
     };
   };
   return problem;
@@ -194,14 +193,14 @@ Problem conv_problem(const Target& target, const Lengths& lengths, const ConvSpe
     const float* weights = stage.rig.floats(weight);
     const float* biases = stage.rig.floats(bias);
     const CacheView window = stage.slots(state_bytes(spec.taps - 1, spec.channels));
-    return [=](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
-      backend.causal_conv(step, {m[0], weights, biases, spec.taps, window, m[1]});
+    return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
+      ops.causal_conv(step, {m[0], weights, biases, spec.taps, window, m[1]});
     };
   };
   return problem;
 }
 
-Problem channel_scan_problem(const Target& target, const Lengths& lengths, const ChannelScanSpec& spec) {
+Problem selective_scan_problem(const Target& target, const Lengths& lengths, const SelectiveScanSpec& spec) {
   Random random(spec.channels);
   const int64_t rows = total(lengths);
   const std::vector<int> positions = positions_of(lengths);
@@ -248,14 +247,14 @@ Problem channel_scan_problem(const Target& target, const Lengths& lengths, const
     const float* rates = stage.rig.floats(a);
     const float* skips = stage.rig.floats(d);
     const CacheView state = stage.slots(state_bytes(spec.state_size, spec.channels));
-    return [=](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
-      backend.channel_scan(step, {m[0], m[1], m[2], m[3], m[4], packed, biases, rates, skips, state, m[5]});
+    return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
+      ops.selective_scan(step, {m[0], m[1], m[2], m[3], m[4], packed, biases, rates, skips, state, m[5]});
     };
   };
   return problem;
 }
 
-Problem head_scan_problem(const Target& target, const Lengths& lengths, const HeadScanSpec& spec) {
+Problem ssd_scan_problem(const Target& target, const Lengths& lengths, const SsdScanSpec& spec) {
   Random random(spec.head_dim);
   const int64_t rows = total(lengths);
   const int64_t width = spec.heads * spec.head_dim;
@@ -300,8 +299,8 @@ Problem head_scan_problem(const Target& target, const Lengths& lengths, const He
     const float* rates = stage.rig.floats(a);
     const float* skips = stage.rig.floats(d);
     const CacheView state = stage.slots(spec.heads * state_bytes(spec.state_size, spec.head_dim));
-    return [=](Backend& backend, const Step& step, const std::vector<Matrix>& m) {
-      backend.head_scan(
+    return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
+      ops.ssd_scan(
           step, {m[0], m[1], m[2], m[3], m[4], spec.heads, spec.head_dim, spec.state_size,
                  spec.heads_per_group, spec.head_offset, biases, dt_min, dt_max, rates, skips, state, m[5]});
     };

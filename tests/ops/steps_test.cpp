@@ -21,8 +21,8 @@ NamedProblems one_of_each(const Target& target, const Lengths& lengths) {
   problems.emplace_back("attention 64", attention_problem(target, lengths, {2, 1, 64, 32}));
   problems.emplace_back("attention 12", attention_problem(target, lengths, {2, 2, 12, 4}));
   problems.emplace_back("conv", conv_problem(target, lengths, {20, 4}));
-  problems.emplace_back("channel_scan", channel_scan_problem(target, lengths, {20, 16, 6}));
-  problems.emplace_back("head_scan", head_scan_problem(target, lengths, {1, 64, 64, 1}));
+  problems.emplace_back("selective_scan", selective_scan_problem(target, lengths, {20, 16, 6}));
+  problems.emplace_back("ssd_scan", ssd_scan_problem(target, lengths, {1, 64, 64, 1}));
   return problems;
 }
 
@@ -68,15 +68,17 @@ TEST_P(Steps, ReplayAsTheyRunEagerly) {
 TEST_P(Steps, GatherTheWantedRows) {
   for (const Layout layout : {Layout::Aligned, Layout::Unaligned}) {
     Rig rig(target);
-    rig->prepare({.limits = {.rows = 9, .runs = 1, .outputs = 4, .choices = 4, .positions = 9}, .vocab = 16});
+    rig->prepare({.limits = {.rows = 9, .runs = 1, .outputs = 4, .samples = 4, .positions = 9}, .vocab = 16});
     const Values values = Random(1).values(9, 1100, -1, 1, target.dtype);
     const Matrix in = rig.matrix(target.activations(), 9, values.cols, layout);
     const Matrix out = rig.matrix(target.activations(), 4, values.cols, layout);
     rig.write(in, values);
     for (const std::vector<int32_t>& wanted : {std::vector{0, 3, 4, 8}, {7}, {}}) {
-      rig->run({std::vector<int32_t>(9), {{.length = 9}}, {}, wanted}, false, [&](const Step& step) {
-        if (step.outputs > 0) rig->gather_rows(step, {in, out.first_rows(step.outputs)});
-      });
+      rig->executor().run({std::vector<int32_t>(9), {{.length = 9}}, {}, wanted}, false,
+                          [&](const Step& step) {
+                            if (step.outputs > 0)
+                              rig->ops().gather_rows(step, {in, out.first_rows(step.outputs)});
+                          });
       Values expected(std::ssize(wanted), values.cols);
       for (int64_t i = 0; i < expected.rows; ++i) expected.copy_row(i, values, wanted[i]);
       EXPECT_EQ(difference(rig.read(out.first_rows(expected.rows)), expected), "");
@@ -94,9 +96,9 @@ TEST_P(Steps, MayBeQueuedWithoutWaiting) {
   const Matrix out = rig.matrix(target.activations(), 1, 16, Layout::Aligned, Memory::Collective);
   const Matrix kept = rig.matrix(target.activations(), kSteps, 16);
   for (int i = 0; i < kSteps; ++i) {
-    rig->run({{i}, {{.length = 1, .position = i}}, {}, {0}}, true,
-             [&](const Step& step) { rig->embed(step, {packed, 0, out}); });
-    rig->copy(kept.row(i), out.data, 16 * size_of(out.dtype));
+    rig->executor().run({{i}, {{.length = 1, .position = i}}, {}, {0}}, true,
+                        [&](const Step& step) { rig->ops().embed(step, {packed, 0, out}); });
+    rig->memory().copy(kept.row(i), out.data, 16 * size_of(out.dtype));
   }
   EXPECT_EQ(difference(rig.read(kept), table.values), "");
 }
@@ -114,10 +116,10 @@ TEST_P(Steps, MultiplyRandomWeightsOfTheGivenSize) {
     const LinearArgs args{.in = rig.matrix(target.activations(), kSize, kSize),
                           .weight = rig.pack(zeros),
                           .out = rig.matrix(DType::F32, kSize, kSize)};
-    rig->fill_random(args.weight, 7, 0.5F);
+    rig->memory().fill_random(args.weight, 7, 0.5F);
     rig.write(args.in, identity);
-    rig->run({std::vector<int32_t>(kSize), {{.length = kSize}}}, false,
-             [&](const Step&) { rig->linear(args); });
+    rig->executor().run({std::vector<int32_t>(kSize), {{.length = kSize}}}, false,
+                        [&](const Step&) { rig->ops().linear(args); });
     double squares = 0;
     for (const double weight : rig.read(args.out).data) squares += weight * weight;
     EXPECT_NEAR(std::sqrt(squares) / kSize, 0.5 / std::sqrt(3), 0.06) << name_of(q);
@@ -177,7 +179,7 @@ TEST_P(Tuning, OffersOnlyCandidatesThatAreRightAndUsed) {
     const Lengths lengths = {static_cast<int>(key.rows - key.rows / 4)};
     const Problem problem =
         linear_problem(target, lengths, {key.weight.rows, key.weight.cols, key.weight.quantization, true});
-    const std::vector<GemmTiming> timings = target.make({})->time_gemm(key);
+    const std::vector<GemmTiming> timings = target.make({})->tuner().time_gemm(key);
     ASSERT_FALSE(timings.empty());
     const Outcome untuned = solve_exactly(target, problem, {{lengths}});
     for (const auto& [choice, seconds] : timings) {
@@ -185,12 +187,12 @@ TEST_P(Tuning, OffersOnlyCandidatesThatAreRightAndUsed) {
       EXPECT_GT(seconds, 0);
       EXPECT_EQ(choice.find_first_of(" \t\r\n"), std::string::npos);
       Rig rig(target);
-      rig->gemm_table().set(key, choice);
+      rig->tuner().gemm_table().set(key, choice);
       EXPECT_EQ(solve(rig, problem, {{lengths}}).faults, "");
-      EXPECT_TRUE(rig->gemm_table().hits().contains(key));
+      EXPECT_TRUE(rig->tuner().gemm_table().hits().contains(key));
 
       Rig exact(target, {.deterministic = target.gpu()});
-      exact->gemm_table().set(key, choice);
+      exact->tuner().gemm_table().set(key, choice);
       EXPECT_EQ(difference(solve(exact, problem, {{lengths}}), untuned), "");
     }
   }
@@ -201,14 +203,14 @@ TEST_P(Tuning, SurvivesChoicesThatAreDamagedOrMeantForAnotherShape) {
   const Problem problem = linear_problem(target, {32}, {21, 87});
   const auto is_missed = [&](const std::string& choice) {
     Rig rig(target);
-    rig->gemm_table().set(key, choice);
+    rig->tuner().gemm_table().set(key, choice);
     EXPECT_EQ(solve(rig, problem, {{{32}}}).faults, "") << choice;
-    return rig->gemm_table().misses().contains(key);
+    return rig->tuner().gemm_table().misses().contains(key);
   };
   for (const char* choice : {"", "bogus", "-1", "99999999999999999999"})
     EXPECT_TRUE(is_missed(choice)) << choice;
   for (const GemmKey& other : {GemmKey{1, {64, 64}}, {32, {64, 64}}}) {
-    const std::vector<GemmTiming> timings = target.make({})->time_gemm(other);
+    const std::vector<GemmTiming> timings = target.make({})->tuner().time_gemm(other);
     for (std::string choice : {timings.front().choice, timings.back().choice}) {
       is_missed(choice);
       is_missed(choice.substr(0, choice.size() / 2));
@@ -221,7 +223,7 @@ TEST_P(Tuning, SurvivesChoicesThatAreDamagedOrMeantForAnotherShape) {
 }
 
 TEST_P(Tuning, IsKeyedByOneWord) {
-  const std::string identity = target.make({})->tuning_identity();
+  const std::string identity = target.make({})->tuner().identity();
   EXPECT_FALSE(identity.empty());
   EXPECT_EQ(identity.find_first_of(" \t\r\n"), std::string::npos) << identity;
 }

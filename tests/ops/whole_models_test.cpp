@@ -7,7 +7,7 @@
 #include "backend/lone_group.h"
 #include "engine/gpu_check/operands.h"
 #include "engine/gpu_check/trial_steps.h"
-#include "models/model.h"
+#include "models/loading/model_source.h"
 #include "ops/suite.h"
 
 namespace lockstep::test {
@@ -26,18 +26,19 @@ Floats logits_of(Backend& backend, const ModelSource& source, Quantization quant
   const ModelLayout layout{
       .quantization = quantization,
       .limits = {
-          .rows = 128, .runs = 24, .outputs = 24, .choices = 24, .positions = 128, .page_entries = 64}};
+          .rows = 128, .runs = 24, .outputs = 24, .samples = 24, .positions = 128, .page_entries = 64}};
   const ModelNeeds needs = source.needs(backend, layout);
   backend.join(lone_group());
   backend.prepare(needs.workload);
   const std::unique_ptr<Model> model = source.load(backend, layout);
-  const TrialSteps job = make_trial_steps(layout.limits, needs.page_bytes > 0, {0, source.info().vocab}, 3);
+  const TrialSteps job =
+      make_trial_steps(layout.limits, source.info().caches[CacheKind::Pages], {0, source.info().vocab}, 3);
   TrialMemory memory(backend);
-  const Caches caches{memory.allocate(job.pages * needs.page_bytes),
-                      memory.allocate(job.slots * needs.slot_bytes)};
+  const Caches caches = memory.caches(job.blocks, needs.block_bytes);
   Floats logits;
   for (const auto& [batch, replayable] : job.steps) {
-    backend.run(batch, replayable, [&](const Step& step) { model->forward(backend, step, caches); });
+    backend.executor().run(batch, replayable,
+                           [&](const Step& step) { model->forward(backend.ops(), step, caches); });
     const Floats rows = memory.read(model->logits().first_rows(std::ssize(batch.output_rows)));
     logits.insert(logits.end(), rows.begin(), rows.end());
   }

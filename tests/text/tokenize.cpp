@@ -36,7 +36,7 @@ int main(int argc, char** argv) try {
     bytes += text.size();
     std::string list;
     for (const int32_t id : ids) list += (list.empty() ? "" : ",") + std::to_string(id);
-    std::cout << "{\"ids\":[" << list << "],\"text\":" << quote_json(decode(*tokenizer, ids)) << "}\n";
+    std::cout << "{\"ids\":[" << list << "],\"text\":" << json_line(decode(*tokenizer, ids)) << "}\n";
   }
   std::cerr << fmt::format("loaded in {:.3f} s, encoded {} in {:.3f} s\n", load_seconds, format_bytes(bytes),
                            encode_seconds);

@@ -1,8 +1,10 @@
+#include <nlohmann/json.hpp>
 #include "cli/run_flags.h"
+
 #include "commands.h"
 #include "core/error.h"
 #include "core/json.h"
-#include "engine/benchmark.h"
+#include "measure/benchmark.h"
 
 namespace lockstep {
 namespace {
@@ -13,35 +15,42 @@ struct Arguments {
   bool json = false;
 };
 
-std::string phase_json(const char* name, const PhaseReport& phase, const Ceilings& ceilings) {
-  std::string ops;
+void add_phase(const std::string& name, const PhaseReport& phase, const Ceilings& ceilings,
+               OrderedJson& json) {
+  json[name + "_tokens_per_s"] = phase.tokens_per_s;
+  json[name + "_share_of_floor"] = phase.share_of_floor(ceilings);
+  json[name + "_share_of_read_bandwidth"] = phase.bytes_per_s() / ceilings.read_bytes_per_s;
+  json[name + "_share_of_matmul_rate"] = phase.flops() / ceilings.matmul_flops;
+  OrderedJson& ops = json[name + "_ops"] = OrderedJson::array();
   for (const OpCost& op : phase.ops) {
-    ops += fmt::format(
-        R"({}{{"op": "{}", "seconds_per_token": {:.4g}, "floor_seconds_per_token": {:.4g}, "flops_per_token": {:.0f}}})",
-        ops.empty() ? "" : ", ", op.name, op.seconds, op.floor_seconds(ceilings), op.flops);
+    ops.push_back({{"op", op.name},
+                   {"seconds_per_token", op.seconds},
+                   {"floor_seconds_per_token", op.floor_seconds(ceilings)},
+                   {"flops_per_token", std::llround(op.flops)}});
   }
-  return fmt::format(
-      R"("{0}_tokens_per_s": {1:.3f}, "{0}_share_of_floor": {2:.4f}, "{0}_share_of_read_bandwidth": {3:.4f}, )"
-      R"("{0}_share_of_matmul_rate": {4:.4f}, "{0}_ops": [{5}])",
-      name, phase.tokens_per_s, phase.share_of_floor(ceilings),
-      phase.bytes_per_s() / ceilings.read_bytes_per_s, phase.flops() / ceilings.matmul_flops, ops);
 }
 
 std::string as_json(const BenchmarkReport& report, const BenchmarkShape& shape, Session& session) {
-  const RunOptions& run = session.options();
-  return fmt::format(
-      R"({{"model": {}, "device": {}, "dtype": "{}", "quantize": "{}", "ranks": {}, "batch": {}, "prompt_len": {}, )"
-      R"("gen_len": {}, "requests": {}, "output_tokens_per_s": {:.3f}, "read_bytes_per_s": {:.4g}, "matmul_flops": {:.4g}, )"
-      R"("weight_bytes": {}, "cache_bytes": {}, "scratch_bytes": {}, {}, {}}})"
-      "\n",
-      quote_json(run.model + run.preset), quote_json(session.backend().description()),
-      name_of(session.backend().dtype()), name_of(session.memory_plan().layout.quantization),
-      session.layout().sizes().tensor, shape.batch, shape.prompt_length, shape.output_length,
-      shape.requests > 0 ? shape.requests : shape.batch, report.output_tokens_per_s,
-      report.ceilings.read_bytes_per_s, report.ceilings.matmul_flops,
-      session.memory_plan().needs.weight_bytes, session.memory_plan().cache_bytes(),
-      session.memory_plan().scratch_bytes(), phase_json("prefill", report.prefill, report.ceilings),
-      phase_json("decode", report.decode, report.ceilings));
+  const DeviceInfo& device = session.backend().info();
+  const MemoryPlan& plan = session.memory_plan();
+  OrderedJson json = {{"model", session.options().model + session.options().preset},
+                      {"device", device.description},
+                      {"dtype", name_of(device.dtype)},
+                      {"quantize", name_of(plan.layout.quantization)},
+                      {"ranks", session.layout().sizes().tensor},
+                      {"batch", shape.batch},
+                      {"prompt_len", shape.prompt_length},
+                      {"gen_len", shape.output_length},
+                      {"requests", shape.requests > 0 ? shape.requests : shape.batch},
+                      {"output_tokens_per_s", report.output_tokens_per_s},
+                      {"read_bytes_per_s", report.ceilings.read_bytes_per_s},
+                      {"matmul_flops", report.ceilings.matmul_flops},
+                      {"weight_bytes", plan.needs.weight_bytes},
+                      {"cache_bytes", plan.cache_bytes()},
+                      {"scratch_bytes", plan.scratch_bytes()}};
+  add_phase("prefill", report.prefill, report.ceilings, json);
+  add_phase("decode", report.decode, report.ceilings, json);
+  return json_line(json) + "\n";
 }
 
 std::string phase_text(const char* name, const PhaseReport& phase, const Ceilings& ceilings) {

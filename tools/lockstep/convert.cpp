@@ -1,7 +1,7 @@
-#include "models/convert.h"
+#include "convert/convert.h"
 
 #include "checkpoint/hub.h"
-#include "checkpoint/shards.h"
+#include "checkpoint/shards/shards.h"
 #include "cli/run_flags.h"
 #include "commands.h"
 

@@ -1,9 +1,9 @@
 #include "cli/run_flags.h"
 #include "commands.h"
 #include "core/error.h"
-#include "engine/diagnosis.h"
-#include "engine/layout_advice.h"
-#include "engine/session.h"
+#include "engine/runtime/session.h"
+#include "measure/diagnosis.h"
+#include "measure/layout_advice.h"
 
 namespace lockstep {
 namespace {

@@ -40,7 +40,7 @@ void check_usage(const Arguments& args) {
   if (args.job.prompt.has_value() != args.job.input.empty()) fail_usage("give either --prompt or --input");
   if (args.resume && args.overwrite) fail_usage("give either --resume or --overwrite, not both");
   try {
-    check_decoding(args.job.defaults.fields().decoding);
+    check_together(args.job.defaults.fields());
   } catch (const Error& error) {
     throw UsageError(error.what());
   }

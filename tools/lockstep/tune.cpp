@@ -1,8 +1,8 @@
 #include "cli/run_flags.h"
 #include "commands.h"
 #include "core/log.h"
-#include "engine/session.h"
-#include "engine/tune_model.h"
+#include "engine/runtime/session.h"
+#include "measure/tuning.h"
 
 namespace lockstep {
 namespace {

@@ -1,15 +1,13 @@
 #include "backend/cpu/cpu_backend.h"
 
-#include <array>
-#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
-#include "backend/cpu/chooser.h"
-#include "backend/cpu/gemm.h"
+#include "backend/cpu/cpu_ops.h"
 #include "backend/cpu/measure.h"
 #include "backend/cpu/packing.h"
 #include "backend/cpu/processor.h"
+#include "backend/cpu/sampler.h"
 #include "core/error.h"
 #include "core/host.h"
 #include "core/resource_limits.h"
@@ -33,52 +31,38 @@ DType cache_type(const BackendOptions& options, DType dtype) {
   return dtype_of(*options.kv_type);
 }
 
-int64_t op_scratch_bytes(const Workload& workload) {
-  const int64_t positions = workload.heads > 0 ? workload.limits.positions : 0;
-  return 4 * std::max(kScanScratchFloats, attention_scratch_floats(workload.head_dim, positions));
+DeviceInfo describe(const BackendOptions& options, const Kernels& kernels) {
+  const DType dtype = weight_type(options);
+  return {.name = "cpu",
+          .description = fmt::format("{} ({}, {} thread{})", processor_name(), kernels.name, options.threads,
+                                     options.threads == 1 ? "" : "s"),
+          .capabilities = kCpuCapabilities,
+          .dtype = dtype,
+          .activation_dtype = DType::F32,
+          .kv_type = kv_type_of(cache_type(options, dtype)),
+          .batch_invariant = true,
+          .host_threads = options.threads};
 }
 
-// Cuts ops into tasks for the kernels. Every call has finished its work when it returns.
-class CpuBackend final : public Backend {
+// What the back end's parts share.
+struct Context {
+  const Kernels& kernels;
+  DeviceInfo info;
+  ThreadPool pool{info.host_threads};
+  // Made by Backend::prepare().
+  std::optional<CpuOps> ops;
+  std::optional<CpuSampler> sampler;
+};
+
+class CpuMemory final : public DeviceMemory {
  public:
-  CpuBackend(const BackendOptions& options, const Kernels& kernels)
-      : kernels_(kernels),
-        dtype_(weight_type(options)),
-        cache_type_(cache_type(options, dtype_)),
-        pool_(options.threads) {}
+  explicit CpuMemory(Context& context) : context_(context) {}
 
-  std::string description() const override {
-    return fmt::format("{} ({}, {} thread{})", processor_name(), kernels_.name, pool_.size(),
-                       pool_.size() == 1 ? "" : "s");
-  }
-  std::string tuning_identity() const override {
-    return fmt::format("{}/{}/{}-threads", processor_identity(), kernels_.name, pool_.size());
-  }
-  bool is_gpu() const override { return false; }
-  DType dtype() const override { return dtype_; }
-  DType activation_dtype() const override { return DType::F32; }
-  KvType kv_type() const override { return kv_type_of(cache_type_); }
-  std::string memory_pool() const override { return host_name(); }
+  std::string pool() const override { return host_name(); }
   int64_t free_bytes() const override { return available_host_bytes(); }
-
   int64_t packed_bytes(const MatrixShape& shape) const override { return layout_of(shape).bytes(); }
   int64_t page_bytes(int64_t kv_heads, int64_t head_dim) const override {
-    return kv_heads * head_page_bytes(head_dim, cache_type_);
-  }
-  int64_t workspace_bytes(const Workload& workload) const override {
-    return Gemm::workspace_bytes(kernels_, pool_.size(), dtype_, workload.gemms, max_gemm_rows(workload)) +
-           Chooser::workspace_bytes(pool_.size(), group_ == nullptr ? 1 : group_->size(), workload) +
-           pool_.size() * op_scratch_bytes(workload) + 8 * workload.limits.rows;
-  }
-
-  void join(Group& group) override { group_ = group.size() > 1 ? &group : nullptr; }
-  void prepare(const Workload& workload) override {
-    gemm_.emplace(kernels_, pool_, dtype_, workload.gemms, max_gemm_rows(workload));
-    chooser_.emplace(kernels_, pool_, group_, workload);
-    scratch_ = ThreadScratch(pool_.size(), op_scratch_bytes(workload));
-    tokens_.reserve(workload.limits.rows);
-    row_runs_.reserve(workload.limits.rows);
-    for (Chosen& chosen : chosen_) chosen.results.reserve(workload.limits.choices);
+    return kv_heads * head_page_bytes(head_dim, dtype_of(context_.info.kv_type));
   }
 
   Buffer allocate(int64_t bytes, Memory) override { return allocate_host(bytes); }
@@ -88,19 +72,52 @@ class CpuBackend final : public Backend {
     if (bytes > 0) std::memmove(to, from, bytes);
   }
   void pack(const PackedMatrix& matrix, const HostRows& rows) override {
-    pack_rows(pool_, layout_of(matrix.shape), matrix, rows);
+    pack_rows(context_.pool, layout_of(matrix.shape), matrix, rows);
   }
   void fill_random(const PackedMatrix& matrix, uint64_t seed, float bound) override {
-    fill_panels(pool_, layout_of(matrix.shape), matrix.data, seed, bound);
+    fill_panels(context_.pool, layout_of(matrix.shape), matrix.data, seed, bound);
+  }
+
+ private:
+  PanelLayout layout_of(const MatrixShape& shape) const {
+    return panel_layout(context_.kernels, context_.info.dtype, shape);
+  }
+
+  Context& context_;
+};
+
+class CpuTuner final : public Tuner {
+ public:
+  explicit CpuTuner(Context& context) : context_(context) {}
+
+  std::string identity() const override {
+    return fmt::format("{}/{}/{}-threads", processor_identity(), context_.kernels.name, context_.pool.size());
+  }
+  std::vector<GemmTiming> time_gemm(const GemmKey& key) override {
+    return time_gemm_plans(context_.kernels, context_.pool, context_.info.dtype, key);
+  }
+  Ceilings measure_ceilings() override {
+    return cpu::measure_ceilings(context_.kernels, context_.pool, context_.info.dtype);
+  }
+
+ private:
+  Context& context_;
+};
+
+class CpuExecutor final : public Executor {
+ public:
+  explicit CpuExecutor(Context& context) : context_(context) {}
+
+  void reserve(int64_t rows) {
+    tokens_.reserve(rows);
+    row_runs_.reserve(rows);
   }
 
   void run(const Batch& batch, bool, const std::function<void(const Step&)>& forward) override {
-    const std::vector<Candidate>& latest = chosen_[(started_ + 1) % 2].results;
-    gemm_->begin_step();
+    context_.ops->begin_step();
     tokens_.clear();
-    for (const int32_t token : batch.tokens) {
-      tokens_.push_back(token >= 0 ? token : std::max(0, latest.at(-1 - token).token));
-    }
+    for (const int32_t token : batch.tokens)
+      tokens_.push_back(token >= 0 ? token : context_.sampler->latest_token(-1 - token));
     row_runs_.clear();
     for (size_t index = 0; index < batch.runs.size(); ++index) {
       row_runs_.insert(row_runs_.end(), batch.runs[index].length, static_cast<int32_t>(index));
@@ -114,186 +131,46 @@ class CpuBackend final : public Backend {
              .pages = batch.pages.data(),
              .output_rows = batch.output_rows.data()});
   }
-  void choose(const Matrix& logits, const Choices& choices) override {
-    if (started_ - collected_ == 2) fail("internal error: two choices already await collection");
-    chooser_->choose(logits, choices, chosen_[started_++ % 2]);
-  }
-  void collect(Chosen& chosen) override {
-    if (started_ == collected_) fail("internal error: no choice awaits collection");
-    chosen = chosen_[collected_++ % 2];
-  }
   void synchronize() override {}
 
-  std::vector<GemmTiming> time_gemm(const GemmKey& key) override {
-    return time_gemm_plans(kernels_, pool_, dtype_, key);
-  }
-  Ceilings measure_ceilings() override { return cpu::measure_ceilings(kernels_, pool_, dtype_); }
+ private:
+  Context& context_;
+  std::vector<int32_t> tokens_;
+  std::vector<int32_t> row_runs_;
+};
 
-  void embed(const Step& step, const EmbedArgs& args) override {
-    const PanelLayout layout = layout_of(args.table.shape);
-    pool_.for_ranges(step.rows, step.rows * args.out.cols * 8, [&](Range rows, int) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t index = step.tokens[row] - args.first_token;
-        if (index >= 0 && index < args.table.shape.rows) {
-          unpack_row(layout, args.table, index, floats(args.out, row));
-        } else {
-          std::fill_n(floats(args.out, row), args.out.cols, 0.0F);
-        }
-      }
-    });
-    sum_over_ranks(args.out.first_rows(step.rows));
-  }
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const BackendOptions& options, const Kernels& kernels)
+      : context_{kernels, describe(options, kernels)} {}
 
-  void linear(const LinearArgs& args) override {
-    multiply(args, false);
-    if (args.reduce) sum_over_ranks(args.out.first_rows(args.in.rows));
-  }
+  const DeviceInfo& info() const override { return context_.info; }
+  const DeviceMemory& memory() const override { return memory_; }
+  DeviceMemory& memory() override { return memory_; }
+  Tuner& tuner() override { return tuner_; }
+  Executor& executor() override { return executor_; }
+  Ops& ops() override { return context_.ops.value(); }
+  Sampler& sampler() override { return context_.sampler.value(); }
 
-  void add_norm(const Step& step, const AddNormArgs& args) override {
-    pool_.for_ranges(args.out.rows, args.out.rows * args.out.cols,
-                     [&](Range rows, int) { kernels_.add_norm(step, args, rows); });
+  void join(Group& group) override { group_ = group.size() > 1 ? &group : nullptr; }
+  void prepare(const Workload& workload) override {
+    context_.ops.emplace(context_.kernels, info(), workload, context_.pool, group_, tuner_.gemm_table());
+    context_.sampler.emplace(context_.kernels, context_.pool, group_, workload);
+    executor_.reserve(workload.limits.rows);
   }
-
-  void attention(const Step& step, const AttentionArgs& args) override {
-    // Many tasks for each head, since a row's cost grows with its position.
-    const int64_t parts = std::min(step.rows, ceil_div(8 * pool_.size(), args.kv_heads));
-    const int64_t tasks = args.kv_heads * parts;
-    pool_.for_each(tasks, step.rows * args.k.cols * 8, [&](int64_t task, int) {
-      kernels_.store_keys_and_values(step, args, cache_type_, task / parts,
-                                     split_evenly(step.rows, parts, task % parts));
-    });
-    int64_t pairs = 0;
-    for (const Run& run : std::span(step.runs, step.run_count)) {
-      pairs += int64_t{run.length} * (run.position + run.length / 2 + kPageTokens);
-    }
-    pool_.for_each(tasks, pairs * args.q.cols / 4, [&](int64_t task, int thread) {
-      kernels_.attend(step, args, cache_type_, task / parts,
-                      split_evenly(step.rows, parts, parts - 1 - task % parts), scratch_.floats(thread));
-    });
-  }
-
-  void causal_conv(const Step& step, const ConvArgs& args) override {
-    for_channel_blocks(
-        step, args.in.cols, wide_block(args.in.cols), step.rows * args.in.cols * 4,
-        [&](Range channels, Range runs, int) { kernels_.causal_conv(step, args, channels, runs); });
-  }
-
-  void channel_scan(const Step& step, const ChannelScanArgs& args) override {
-    multiply({.in = args.dt_low, .weight = args.dt_weight, .bias = args.dt_bias, .out = args.out}, true);
-    // Decoding is bound by memory, which wants long reads; prefill by arithmetic, which wants even loads.
-    const int64_t width = step.rows == step.run_count ? wide_block(args.x.cols) : kVectorPadding;
-    for_channel_blocks(step, args.x.cols, width, step.rows * args.x.cols * args.b.cols / 2,
-                       [&](Range channels, Range runs, int thread) {
-                         kernels_.channel_scan(step, args, channels, runs, scratch_.floats(thread));
-                       });
-  }
-
-  void head_scan(const Step& step, const HeadScanArgs& args) override {
-    pool_.for_each(step.run_count * args.heads, step.rows * args.x.cols * args.state_size / 4,
-                   [&](int64_t task, int) {
-                     kernels_.head_scan(step.runs[task / args.heads], args, task % args.heads);
-                   });
-  }
-
-  void group_norm(const GroupNormArgs& args) override {
-    const auto for_rows = [&](const auto& body) {
-      pool_.for_ranges(args.x.rows, args.x.rows * args.x.cols / 2, [&](Range rows, int) {
-        for (int64_t row = rows.begin; row < rows.end; ++row) body(floats(args.x, row), row);
-      });
-    };
-    // Calls body(group, its columns) for each group that has some of this rank's.
-    const auto for_groups = [&](const auto& body) {
-      for (int64_t begin = 0; begin < args.x.cols;) {
-        const int64_t group = (args.first_column + begin) / args.group_width;
-        const int64_t end = std::min(args.x.cols, (group + 1) * args.group_width - args.first_column);
-        body(group, Range{begin, end});
-        begin = end;
-      }
-    };
-    if (args.scope == GroupNormScope::Deferred) {
-      return for_rows([&](float* x, int64_t row) {
-        *floats(args.sums, row) = kernels_.sum_of_squares(x, args.x.cols);
-        kernels_.rescale(x, args.x.cols, 1, args.weight);
-      });
-    }
-    const bool shared = args.scope == GroupNormScope::AllRanks;
-    if (shared) {
-      for_rows([&](float* x, int64_t row) {
-        std::fill_n(floats(args.sums, row), args.sums.cols, 0.0F);
-        for_groups([&](int64_t group, Range cols) {
-          floats(args.sums, row)[group] = kernels_.sum_of_squares(x + cols.begin, cols.size());
-        });
-      });
-      sum_over_ranks(args.sums.first_rows(args.x.rows));
-    }
-    for_rows([&](float* x, int64_t row) {
-      for_groups([&](int64_t group, Range cols) {
-        const float sum =
-            shared ? floats(args.sums, row)[group] : kernels_.sum_of_squares(x + cols.begin, cols.size());
-        kernels_.rescale(x + cols.begin, cols.size(),
-                         1 / std::sqrt(sum / static_cast<float>(args.group_width) + args.epsilon),
-                         args.weight == nullptr ? nullptr : args.weight + cols.begin);
-      });
-    });
-  }
-
-  void gather_rows(const Step& step, const GatherArgs& args) override {
-    for (int64_t i = 0; i < step.outputs; ++i) {
-      copy(args.out.row(i), args.in.row(step.output_rows[i]), args.in.cols * size_of(args.in.dtype));
-    }
+  int64_t workspace_bytes(const Workload& workload) const override {
+    return CpuOps::workspace_bytes(context_.kernels, info(), workload) +
+           CpuSampler::workspace_bytes(info().host_threads, group_ == nullptr ? 1 : group_->size(),
+                                       workload) +
+           8 * workload.limits.rows;
   }
 
  private:
-  static int64_t max_gemm_rows(const Workload& workload) {
-    return std::max(workload.limits.rows, workload.limits.outputs);
-  }
-
-  PanelLayout layout_of(const MatrixShape& shape) const { return panel_layout(kernels_, dtype_, shape); }
-
-  void multiply(const LinearArgs& args, bool softplus) {
-    if (args.in.rows == 0) return;
-    const GemmKey key = {row_bucket(args.in.rows), args.weight.shape};
-    const std::string* choice = gemm_table().find(key);
-    const GemmPlan* plan = choice == nullptr ? nullptr : find_gemm_plan(*choice);
-    if (choice != nullptr && plan == nullptr) gemm_table().reject(key);
-    gemm_->run(args, plan == nullptr ? gemm_plans().front() : *plan, softplus);
-  }
-
-  void sum_over_ranks(const Matrix& matrix) {
-    if (group_ != nullptr && matrix.rows > 0)
-      group_->all_reduce_sum(floats(matrix, 0), matrix.rows * matrix.stride);
-  }
-
-  int64_t wide_block(int64_t channels) const {
-    return std::min<int64_t>(round_up(ceil_div(channels, 2 * pool_.size()), kVectorPadding), 512);
-  }
-
-  // Calls body(channels, runs, thread). The runs are divided only if the blocks of channels are too few.
-  template <class Body>
-  void for_channel_blocks(const Step& step, int64_t channels, int64_t width, int64_t cycles,
-                          const Body& body) {
-    const int64_t blocks = ceil_div(channels, width);
-    const int64_t parts = std::min(step.run_count, ceil_div(2 * pool_.size(), blocks));
-    pool_.for_each(blocks * parts, cycles, [&](int64_t task, int thread) {
-      const int64_t first = task / parts * width;
-      body(Range{first, std::min(channels, first + width)}, split_evenly(step.run_count, parts, task % parts),
-           thread);
-    });
-  }
-
-  const Kernels& kernels_;
-  DType dtype_;
-  DType cache_type_;
-  ThreadPool pool_;
+  Context context_;
   Group* group_ = nullptr;  // Null on one rank.
-  std::optional<Gemm> gemm_;
-  std::optional<Chooser> chooser_;
-  ThreadScratch scratch_;
-  std::vector<int32_t> tokens_;
-  std::vector<int32_t> row_runs_;
-  std::array<Chosen, 2> chosen_;  // Call n of choose() fills chosen_[n % 2].
-  int64_t started_ = 0;
-  int64_t collected_ = 0;
+  CpuMemory memory_{context_};
+  CpuTuner tuner_{context_};
+  CpuExecutor executor_{context_};
 };
 
 }  // namespace

@@ -103,7 +103,7 @@ void Gemm::run_block(GemmJob& job, const GemmPlan& plan) {
     kernels_.stage_inputs(job, {part.begin * job.tile_rows, std::min(rows, part.end * job.tile_rows)});
   });
   const Use& next = uses_[calls_ % uses_.size()];
-  pool_.foresee(next.data, next.panels, next.panel_bytes);
+  pool_.prefetch_when_idle(next.data, next.panels, next.panel_bytes);
   // A narrow matrix has too few panels to keep the threads evenly loaded.
   const int64_t parts = std::min(
       tiles,

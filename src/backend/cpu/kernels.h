@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "backend/choice.h"
 #include "backend/ops.h"
+#include "backend/sampling.h"
 
 // What a vector path provides. The sources under kernels/ are compiled once for each path. A kernel does one
 // task on one thread, and how work is cut into tasks never changes a result.
@@ -63,10 +63,10 @@ struct GemmJob {
   int64_t prefetch_bytes = 0;  // How far past the block in use weights are fetched. 0 leaves it to hardware.
 };
 
-// A page holds, for each KV head, keys [lanes][kPageTokens] and then values [kPageTokens][lanes].
-constexpr int64_t cache_lanes(int64_t head_dim) { return round_up(head_dim, 16); }
+// A page holds, for each KV head, keys [dims][kPageTokens] and then values [kPageTokens][dims].
+constexpr int64_t cache_dims(int64_t head_dim) { return round_up(head_dim, 16); }
 constexpr int64_t head_page_bytes(int64_t head_dim, DType type) {
-  return 2 * kPageTokens * cache_lanes(head_dim) * size_of(type);
+  return 2 * kPageTokens * cache_dims(head_dim) * size_of(type);
 }
 
 inline constexpr int64_t kQueryTile = 4;
@@ -112,9 +112,9 @@ struct Kernels {
   // `channels` begins at a multiple of kVectorPadding.
   void (*causal_conv)(const Step& step, const ConvArgs& args, Range channels, Range runs);
   // args.out holds dt on entry.
-  void (*channel_scan)(const Step& step, const ChannelScanArgs& args, Range channels, Range runs,
-                       float* scratch);
-  void (*head_scan)(const Run& run, const HeadScanArgs& args, int64_t head);
+  void (*selective_scan)(const Step& step, const SelectiveScanArgs& args, Range channels, Range runs,
+                         float* scratch);
+  void (*ssd_scan)(const Run& run, const SsdScanArgs& args, int64_t head);
 
   float (*largest)(const float* values, int64_t count);
   LogitSummary (*summarize)(const float* logits, int64_t count);
@@ -124,7 +124,7 @@ struct Kernels {
   float (*mass_at_least)(const float* values, int64_t count, float max, float floor);
   void (*divide)(float* values, int64_t count, float divisor);
   // The winner among those of `tokens` whose z is at least `floor`. z[0] belongs to tokens.begin.
-  Draw (*draw)(const float* z, Range tokens, float floor, const Choice& choice);
+  Draw (*draw)(const float* z, Range tokens, float floor, const SampleRequest& request);
 
   // For ceilings. `bytes` is a multiple of 64 KiB. spin_multiplier() returns the operations that it did.
   void (*read_memory)(const std::byte* data, int64_t bytes, int streams, int64_t prefetch_bytes);

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "backend/backend.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/thread_pool.h"
+#include "backend/memory.h"
 
 // Moving weights into and out of panels.
 namespace lockstep::cpu {

@@ -11,7 +11,7 @@ namespace {
 // Longer than the gaps between a step's ops, and far shorter than a time slice of the kernel's scheduler.
 constexpr double kSpinSeconds = 100e-6;
 
-constexpr int64_t kMaxForeseenBytes = 256 << 10;  // Well within a second-level cache.
+constexpr int64_t kMaxPrefetchBytes = 256 << 10;  // Well within a second-level cache.
 
 void relax() {
 #if defined(__x86_64__)
@@ -41,13 +41,13 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-void ThreadPool::foresee(const void* data, int64_t tasks, int64_t task_bytes) {
+void ThreadPool::prefetch_when_idle(const void* data, int64_t tasks, int64_t task_bytes) {
   for (int thread = 0; thread < size(); ++thread) {
     const Range range = split_evenly(tasks, size(), thread);
     Share& share = shares_[thread];
-    share.foreseen.store(reinterpret_cast<intptr_t>(data) + range.begin * task_bytes,
-                         std::memory_order_relaxed);
-    share.foreseen_bytes.store(std::min(range.size() * task_bytes, kMaxForeseenBytes),
+    share.prefetch_from.store(reinterpret_cast<intptr_t>(data) + range.begin * task_bytes,
+                              std::memory_order_relaxed);
+    share.prefetch_bytes.store(std::min(range.size() * task_bytes, kMaxPrefetchBytes),
                                std::memory_order_relaxed);
   }
 }
@@ -55,14 +55,14 @@ void ThreadPool::foresee(const void* data, int64_t tasks, int64_t task_bytes) {
 // Returns the new value.
 int32_t ThreadPool::await_change(const std::atomic<int32_t>& value, int32_t old, int thread) {
   Share& share = shares_[thread];
-  const intptr_t foreseen = share.foreseen.load(std::memory_order_relaxed);
-  const int64_t foreseen_bytes = share.foreseen_bytes.load(std::memory_order_relaxed);
-  if (std::exchange(share.fetching, foreseen) != foreseen) share.fetched_bytes = 0;
+  const intptr_t prefetch_from = share.prefetch_from.load(std::memory_order_relaxed);
+  const int64_t prefetch_bytes = share.prefetch_bytes.load(std::memory_order_relaxed);
+  if (std::exchange(share.fetching, prefetch_from) != prefetch_from) share.fetched_bytes = 0;
   double deadline = 0;
   for (int64_t spin = 1; value.load(std::memory_order_acquire) == old; ++spin) {
-    if (share.fetched_bytes < foreseen_bytes) {
+    if (share.fetched_bytes < prefetch_bytes) {
       for (int line = 0; line < 8; ++line, share.fetched_bytes += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(foreseen + share.fetched_bytes), 0, 2);
+        __builtin_prefetch(reinterpret_cast<const void*>(prefetch_from + share.fetched_bytes), 0, 2);
       }
     } else {
       relax();

@@ -42,7 +42,7 @@ class ThreadPool {
 
   // Memory that a coming for_each() will read, `task_bytes` for each task. Threads with nothing to do fetch
   // the start of their shares of it. Only a hint: the addresses need not be valid.
-  void foresee(const void* data, int64_t tasks, int64_t task_bytes);
+  void prefetch_when_idle(const void* data, int64_t tasks, int64_t task_bytes);
 
   static constexpr int64_t kCyclesWorthSharing = 6000;
   static constexpr int64_t kAlwaysShare = int64_t{1} << 40;
@@ -55,8 +55,8 @@ class ThreadPool {
   struct alignas(128) Share {
     std::atomic<int32_t> unclaimed = 0;
     int64_t end = 0;
-    std::atomic<intptr_t> foreseen = 0;
-    std::atomic<int64_t> foreseen_bytes = 0;
+    std::atomic<intptr_t> prefetch_from = 0;
+    std::atomic<int64_t> prefetch_bytes = 0;
     // Touched only by the share's own thread.
     alignas(64) intptr_t fetching = 0;
     int64_t fetched_bytes = 0;

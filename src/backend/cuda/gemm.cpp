@@ -27,8 +27,8 @@ bool takes_sums_in_place(const Weights& weights, const Epilogue& epilogue) {
 
 // The part of an epilogue that changes sums which are already in place. It begins at a whole vector.
 Epilogue without_plain_columns(const Epilogue& epilogue) {
-  if (epilogue.bias != nullptr && !epilogue.may_wait) return epilogue;
-  const int64_t plain = std::min(epilogue.activation_from, epilogue.out.cols - 1) / 8 * 8;
+  const int64_t biased = epilogue.bias != nullptr ? epilogue.bias_from : epilogue.out.cols;
+  const int64_t plain = std::min({epilogue.activation_from, biased, epilogue.out.cols - 1}) / 8 * 8;
   return {.bias = epilogue.bias == nullptr ? nullptr : epilogue.bias + plain,
           .activation = epilogue.activation,
           .activation_from = epilogue.activation_from - plain,

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/context.h"
 
-// Backend::time_gemm() and Backend::measure_ceilings().
+// Tuner::time_gemm() and Tuner::measure_ceilings().
 namespace lockstep::cuda {
 
 std::vector<GemmTiming> time_gemm_methods(Context& context, DType dtype, const GemmKey& key);

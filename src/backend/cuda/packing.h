@@ -5,7 +5,8 @@
 
 namespace lockstep::cuda {
 
-// Backend::pack(): copies rows to the device with their padding, and rounds them there if the matrix is FP8.
+// DeviceMemory::pack(): copies rows to the device with their padding, and rounds them there if the matrix is
+// FP8.
 void pack_rows(Context& context, const Weights& matrix, const HostRows& rows);
 
 }  // namespace lockstep::cuda

@@ -26,9 +26,9 @@ StepFeed::StepFeed(Context& context, const StepLimits& limits)
   for (Slot& slot : slots_) slot = {pinned_memory(device_bytes(limits)), make_event()};
 }
 
-StepPlan StepFeed::send(const Batch& batch, int64_t padding) {
-  StepPlan plan;
-  Step& step = plan.step;
+DeviceStep StepFeed::send(const Batch& batch, int64_t padding) {
+  DeviceStep sent;
+  Step& step = sent.step;
   step = {std::ssize(batch.tokens) + padding, std::ssize(batch.runs) + padding,
           std::ssize(batch.output_rows) + padding};
   if (step.rows > limits_.rows || step.run_count > limits_.runs || step.outputs > limits_.outputs ||
@@ -36,8 +36,8 @@ StepPlan StepFeed::send(const Batch& batch, int64_t padding) {
     throw std::logic_error("a batch is larger than the limits that the back end was prepared for");
   }
   for (const Run& run : batch.runs) {
-    plan.has_single_tokens |= run.length == 1;
-    if (run.length > 1) plan.tile_count += ceil_div(run.length, kTileQueries);
+    sent.has_single_tokens |= run.length == 1;
+    if (run.length > 1) sent.tile_count += ceil_div(run.length, kTileQueries);
   }
 
   const Slot& slot = slots_.at(next_++ % slots_.size());
@@ -56,7 +56,7 @@ StepPlan StepFeed::send(const Batch& batch, int64_t padding) {
   put(step.runs, batch.runs, padding);
   put(step.output_rows, batch.output_rows, padding);
   int32_t* row_runs = take(step.row_runs, step.rows);
-  QueryTile* tiles = take(plan.tiles, plan.tile_count);
+  QueryTile* tiles = take(sent.tiles, sent.tile_count);
   for (int32_t index = 0; index < std::ssize(batch.runs); ++index) {
     const int32_t length = batch.runs[index].length;
     row_runs = std::fill_n(row_runs, length, index);
@@ -68,7 +68,7 @@ StepPlan StepFeed::send(const Batch& batch, int64_t padding) {
 
   copy_async(device_.get(), slot.pinned.get(), used, cudaMemcpyHostToDevice, context_.stream());
   record(slot.copied, context_.stream());
-  return plan;
+  return sent;
 }
 
 }  // namespace lockstep::cuda

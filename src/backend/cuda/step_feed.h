@@ -7,8 +7,8 @@
 
 namespace lockstep::cuda {
 
-// What the host knows of the current step, beyond its counts.
-struct StepPlan {
+// A batch that is on the device, with what the host must know of it to pick kernels.
+struct DeviceStep {
   Step step;
   bool has_single_tokens = false;    // Whether some run has exactly one token.
   const QueryTile* tiles = nullptr;  // Of the runs that have more.
@@ -29,7 +29,7 @@ class StepFeed {
   StepFeed(Context& context, const StepLimits& limits);
 
   // Adds `padding` rows, runs and outputs. Where the arrays lie depends only on the counts, as a graph needs.
-  StepPlan send(const Batch& batch, int64_t padding);
+  DeviceStep send(const Batch& batch, int64_t padding);
 
  private:
   struct Slot {

@@ -18,7 +18,7 @@ constexpr const char* kNoStandIn = ". Nothing else can do that work";
 // After a fault in a kernel, every CUDA call of the process fails.
 bool is_usable(Backend& gpu) {
   try {
-    gpu.synchronize();
+    gpu.executor().synchronize();
     return true;
   } catch (const Error&) {
     return false;
@@ -51,7 +51,7 @@ Checker::Checker(Subject subject, Watchdog& watchdog, CheckRecord& record)
 std::unique_ptr<Backend> Checker::make_gpu(Group& ranks,
                                            const std::vector<std::string_view>& also_left_out) const {
   std::unique_ptr<Backend> gpu = make_cuda_backend(subject_.options);
-  gpu->gemm_table() = subject_.gemm_table;
+  gpu->tuner().gemm_table() = subject_.gemm_table;
   gpu->variants().watch();
   for (const LeftOutVariant& variant : record_.left_out) gpu->variants().leave_out(variant.name);
   for (const std::string_view name : also_left_out) gpu->variants().leave_out(name);
@@ -65,7 +65,7 @@ std::vector<Checker::Trial> Checker::lone_trials() const {
   // Overlap comes first: a race shows soonest in a graph, and leaving graphs out would only hide it.
   const std::vector of_whole_steps = {kOverlappedLaunches, kFusedFp8Rounding, kGraphReplay};
   std::vector<Trial> trials;
-  trials.push_back({"choose", try_choosing, lone_group()});
+  trials.push_back({"sample", try_sampling, lone_group()});
   for (const OpCall& call : calls_) {
     trials.push_back({name_of(call), [&call](const TrialSetting& setting) { return try_op(setting, call); },
                       lone_group(), between_ops});
@@ -80,7 +80,7 @@ std::vector<Checker::Trial> Checker::lone_trials() const {
 
 void Checker::check_alone() {
   const auto record_calls = [this](const TrialSetting& setting) {
-    gpu_name_ = setting.gpu.description();
+    gpu_name_ = setting.gpu.info().description;
     workload_ = subject_.source.needs(setting.gpu, subject_.stand_in).workload;
     calls_ = StandIn(setting.gpu, subject_.source, subject_.stand_in).op_calls();
     return 0.0;
@@ -105,7 +105,7 @@ void Checker::check_together(Group& ranks) {
           (norm != nullptr && norm->scope == GroupNormScope::AllRanks))
         worst = std::max(worst, try_op(setting, call));
     }
-    return std::max(worst, try_choosing(setting));
+    return std::max(worst, try_sampling(setting));
   };
   // Those that could race come first, as in whole steps.
   const std::vector suspects = {kSymmetricMemory, kOverlappedLaunches, kOverlappedSums, kGraphReplay, kNccl};

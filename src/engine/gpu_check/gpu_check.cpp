@@ -19,8 +19,8 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
                                        const Checker::Subject& subject) {
   std::vector<std::string> lines = describe_cuda();
   for (std::string& file : describe_cuda_files()) lines.push_back(std::move(file));
-  lines.push_back(fmt::format("rank {} on {}, splitting layers over {}", world.rank(), gpu.description(),
-                              fmt::join(ranks.tensor().all_gather(gpu.memory_pool()), " ")));
+  lines.push_back(fmt::format("rank {} on {}, splitting layers over {}", world.rank(), gpu.info().description,
+                              fmt::join(ranks.tensor().all_gather(gpu.memory().pool()), " ")));
   const ModelLayout& layout = subject.stand_in;
   const ModelInfo& model = subject.source.info();
   lines.push_back(fmt::format("{} of width {} with config {}; tensor rank {} of {}, stage {} of {}",
@@ -28,8 +28,9 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
                               layout.ranks, layout.stage, layout.stages));
   // A debugging run replays no graph, and so checks none.
   lines.push_back(fmt::format("dtype {}, quantize {}, cache {}, deterministic {}, debugging {}",
-                              name_of(gpu.dtype()), name_of(layout.quantization), name_of(gpu.kv_type()),
-                              subject.options.deterministic, on_any_rank(ranks.tensor(), log::debugging())));
+                              name_of(gpu.info().dtype), name_of(layout.quantization),
+                              name_of(gpu.info().kv_type), subject.options.deterministic,
+                              on_any_rank(ranks.tensor(), log::debugging())));
   const StepLimits& limits = layout.limits;
   lines.push_back(fmt::format("up to {} rows, {} sequences and {} positions", row_bucket(limits.rows),
                               row_bucket(limits.runs), row_bucket(limits.positions)));
@@ -88,7 +89,7 @@ std::string left_out_warning(const World& world, const Backend& gpu, const Check
   if (record.left_out.empty()) return "";
   std::string text = fmt::format(
       "rank {} on {} does without what failed its check, so it is right but slower:", world.rank(),
-      gpu.description());
+      gpu.info().description);
   for (const LeftOutVariant& variant : record.left_out)
     text += fmt::format("\n  {} ({})", variant.name, variant.reason);
   return text + "\n  Please report this with " + record.path().string();
@@ -99,11 +100,11 @@ std::string left_out_warning(const World& world, const Backend& gpu, const Check
 CheckRecord check_gpu(World& world, RankLayout& ranks, Backend& gpu, const GpuCheckRequest& request) {
   Checker::Subject subject{request.source,
                            request.layout,
-                           {.dtype = gpu.dtype(),
-                            .kv_type = gpu.kv_type(),
+                           {.dtype = gpu.info().dtype,
+                            .kv_type = gpu.info().kv_type,
                             .local_rank = world.local_rank(),
                             .deterministic = request.options.deterministic},
-                           gpu.gemm_table()};
+                           gpu.tuner().gemm_table()};
   subject.stand_in.stand_in = true;
   subject.stand_in.limits.positions = std::min(request.layout.limits.positions, kTrialPositions);
   CheckRecord record{.conditions = conditions_of(world, ranks, gpu, subject)};

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "engine/gpu_check/record.h"
-#include "engine/memory_plan.h"
+#include "engine/run_options.h"
+#include "parallel/layout.h"
 
 // Checks a GPU against the CPU before it is trusted with a job. docs/gpu-check.md says what is run.
 namespace lockstep {

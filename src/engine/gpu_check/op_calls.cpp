@@ -12,12 +12,12 @@ class Recorder final : public Ops {
   void add_norm(const Step&, const AddNormArgs& args) override { calls.emplace_back(args); }
   void attention(const Step&, const AttentionArgs& args) override { calls.emplace_back(args); }
   void causal_conv(const Step&, const ConvArgs& args) override { calls.emplace_back(args); }
-  void channel_scan(const Step&, const ChannelScanArgs& args) override {
+  void selective_scan(const Step&, const SelectiveScanArgs& args) override {
     // The product within it is tuned like any other, and so is tried at every size too.
     linear({.in = args.dt_low, .weight = args.dt_weight, .out = args.out});
     calls.emplace_back(args);
   }
-  void head_scan(const Step&, const HeadScanArgs& args) override { calls.emplace_back(args); }
+  void ssd_scan(const Step&, const SsdScanArgs& args) override { calls.emplace_back(args); }
   void group_norm(const GroupNormArgs& args) override { calls.emplace_back(args); }
   void gather_rows(const Step&, const GatherArgs& args) override { calls.emplace_back(args); }
 
@@ -36,8 +36,8 @@ std::string name_of(const OpCall& call) {
   if (const auto* linear = std::get_if<LinearArgs>(&call))
     return fmt::format("linear {} to {}", linear->weight.shape.cols, linear->weight.shape.rows);
   if (std::holds_alternative<EmbedArgs>(call)) return "embed";
-  constexpr const char* kNames[] = {"add_norm",  "attention",  "causal_conv", "channel_scan",
-                                    "head_scan", "group_norm", "gather_rows"};
+  constexpr const char* kNames[] = {"add_norm", "attention",  "causal_conv", "selective_scan",
+                                    "ssd_scan", "group_norm", "gather_rows"};
   static_assert(std::size(kNames) == std::variant_size_v<SequenceOpCall>);
   return kNames[std::get<SequenceOpCall>(call).index()];
 }

@@ -61,8 +61,8 @@ void RepeatingWeights::pack(Backend& backend, const PackedMatrix& matrix) const 
   std::vector<std::byte> dense;
   if (!is_grouped(quantization)) {
     const int64_t count = std::min(rows * cols, std::ssize(values_));
-    dense.resize(count * size_of(backend.dtype()));
-    convert(values_.data(), DType::F32, dense.data(), backend.dtype(), count);
+    dense.resize(count * size_of(backend.info().dtype));
+    convert(values_.data(), DType::F32, dense.data(), backend.info().dtype, count);
   }
   for (int64_t first = 0; first < rows; first += kPackRows) {
     const int64_t from = first % kPeriod;
@@ -71,19 +71,19 @@ void RepeatingWeights::pack(Backend& backend, const PackedMatrix& matrix) const 
       part.values = &levels_[from * groups * group_bytes(quantization)];
       part.scales = &scales_[from * groups];
     } else {
-      part.values = &dense[from * cols * size_of(backend.dtype())];
+      part.values = &dense[from * cols * size_of(backend.info().dtype)];
     }
-    backend.pack(matrix, part);
+    backend.memory().pack(matrix, part);
   }
 }
 
 std::byte* TrialMemory::allocate(int64_t bytes, Memory use) {
-  return buffers_.emplace_back(backend_.allocate(std::max<int64_t>(bytes, 256), use)).get();
+  return buffers_.emplace_back(backend_.memory().allocate(std::max<int64_t>(bytes, 256), use)).get();
 }
 
 Matrix TrialMemory::matrix_like(const Matrix& original, Memory use) {
   Matrix matrix = original;
-  if (original.dtype != DType::F32) matrix.dtype = backend_.activation_dtype();
+  if (original.dtype != DType::F32) matrix.dtype = backend_.info().activation_dtype;
   const int64_t skipped =
       static_cast<int64_t>(reinterpret_cast<uintptr_t>(original.data) % 256) / size_of(original.dtype);
   matrix.data = allocate((skipped + matrix.rows * matrix.stride) * size_of(matrix.dtype), use) +
@@ -91,14 +91,21 @@ Matrix TrialMemory::matrix_like(const Matrix& original, Memory use) {
   return matrix;
 }
 
+Caches TrialMemory::caches(const PerCache<int32_t>& blocks, const PerCache<int64_t>& block_bytes) {
+  Caches caches;
+  for (const CacheKind kind : kCacheKinds)
+    caches[kind] = {allocate(blocks[kind] * block_bytes[kind], Memory::Cache), block_bytes[kind]};
+  return caches;
+}
+
 const float* TrialMemory::floats(const Floats& values) {
   std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
-  backend_.upload(data, values.data(), std::ssize(values) * 4);
+  backend_.memory().upload(data, values.data(), std::ssize(values) * 4);
   return reinterpret_cast<const float*>(data);
 }
 
 PackedMatrix TrialMemory::weights(const RepeatingWeights& weights, const MatrixShape& shape) {
-  const PackedMatrix matrix{allocate(backend_.packed_bytes(shape), Memory::Weights), shape};
+  const PackedMatrix matrix{allocate(backend_.memory().packed_bytes(shape), Memory::Weights), shape};
   weights.pack(backend_, matrix);
   return matrix;
 }
@@ -109,9 +116,9 @@ void TrialMemory::write(const Matrix& matrix, const Floats& values) const {
   std::vector<std::byte> bytes(given * row_bytes, std::byte{0xff});  // A NaN in every dtype.
   for (int64_t row = 0; row < given; ++row)
     convert(&values[row * matrix.cols], DType::F32, &bytes[row * row_bytes], matrix.dtype, matrix.cols);
-  backend_.upload(matrix.data, bytes.data(), std::ssize(bytes));
+  backend_.memory().upload(matrix.data, bytes.data(), std::ssize(bytes));
   for (int64_t done = given; done < matrix.rows; done *= 2)
-    backend_.copy(matrix.row(done), matrix.data, std::min(done, matrix.rows - done) * row_bytes);
+    backend_.memory().copy(matrix.row(done), matrix.data, std::min(done, matrix.rows - done) * row_bytes);
 }
 
 void TrialMemory::spoil(const Matrix& matrix) const { write(matrix, Floats(matrix.cols, NAN)); }
@@ -119,7 +126,7 @@ void TrialMemory::spoil(const Matrix& matrix) const { write(matrix, Floats(matri
 Floats TrialMemory::read(const Matrix& matrix) const {
   const int64_t row_bytes = matrix.stride * size_of(matrix.dtype);
   std::vector<std::byte> bytes(matrix.rows * row_bytes);
-  backend_.download(bytes.data(), matrix.data, std::ssize(bytes));
+  backend_.memory().download(bytes.data(), matrix.data, std::ssize(bytes));
   Floats values(matrix.rows * matrix.cols);
   for (int64_t row = 0; row < matrix.rows; ++row)
     convert(&bytes[row * row_bytes], matrix.dtype, &values[row * matrix.cols], DType::F32, matrix.cols);

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backend/backend.h"
+#include "models/caches.h"
 
 // The made-up inputs of a trial, and the memory that holds them on a back end.
 namespace lockstep {
@@ -58,6 +59,7 @@ class TrialMemory {
   std::byte* allocate(int64_t bytes, Memory use = Memory::Scratch);
   // With the sizes, stride and alignment of `original`, which decide the kernels that a GPU takes.
   Matrix matrix_like(const Matrix& original, Memory use = Memory::Scratch);
+  Caches caches(const PerCache<int32_t>& blocks, const PerCache<int64_t>& block_bytes);
   const float* floats(const Floats& values);
   PackedMatrix weights(const RepeatingWeights& weights, const MatrixShape& shape);
 

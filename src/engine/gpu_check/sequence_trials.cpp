@@ -34,9 +34,9 @@ class OpCopy {
         memory_.write(rows, random_.between(rows.rows * rows.cols, operand.lowest, 2));
       }
     }
-    memory_.backend().run(step.batch, step.replayable, [this](const Step& padded) {
+    memory_.backend().executor().run(step.batch, step.replayable, [this](const Step& padded) {
       for (const Operand& operand : operands_) operand.argument->rows = operand.rows_in(padded).rows;
-      std::visit([&](const auto& args) { call(memory_.backend(), padded, args); }, call_);
+      std::visit([&](const auto& args) { call(memory_.backend().ops(), padded, args); }, call_);
     });
     std::vector<std::pair<Floats, int64_t>> results;
     for (const Operand& operand : operands_) {
@@ -100,7 +100,8 @@ class OpCopy {
     replace(a.rotary_table, limits_.positions * a.rotary_dim, -1, 1);
     // A larger scale would magnify the keys' rounding.
     a.scale = 1 / std::sqrt(static_cast<float>(a.head_dim));
-    a.cache = cache(steps_.pages, memory_.backend().page_bytes(a.kv_heads, a.head_dim));
+    a.cache =
+        cache(steps_.blocks[CacheKind::Pages], memory_.backend().memory().page_bytes(a.kv_heads, a.head_dim));
   }
 
   void replace_operands(ConvArgs& a) {
@@ -108,11 +109,11 @@ class OpCopy {
     replace(a.out, Role::Output);
     replace(a.weight, a.taps * a.in.cols, -1, 1);
     replace(a.bias, a.in.cols, -1, 1);
-    a.window = cache(steps_.slots, state_bytes(a.taps - 1, a.in.cols));
+    a.window = cache(steps_.blocks[CacheKind::Slots], state_bytes(a.taps - 1, a.in.cols));
   }
 
   // In both scans, steps are large and decay is slow, so that the state makes up most of the result.
-  void replace_operands(ChannelScanArgs& a) {
+  void replace_operands(SelectiveScanArgs& a) {
     for (Matrix* input : {&a.x, &a.z, &a.dt_low, &a.b, &a.c}) replace(*input, Role::Input);
     replace(a.out, Role::Output);
     const MatrixShape shape = a.dt_weight.shape;
@@ -120,16 +121,16 @@ class OpCopy {
     replace(a.dt_bias, a.x.cols, -2, 0);
     replace(a.a, a.b.cols * a.x.cols, -1, -0.03F);
     replace(a.d, a.x.cols, 0.5F, 1.5F);
-    a.state = cache(steps_.slots, state_bytes(a.b.cols, a.x.cols));
+    a.state = cache(steps_.blocks[CacheKind::Slots], state_bytes(a.b.cols, a.x.cols));
   }
 
-  void replace_operands(HeadScanArgs& a) {
+  void replace_operands(SsdScanArgs& a) {
     for (Matrix* input : {&a.x, &a.z, &a.dt, &a.b, &a.c}) replace(*input, Role::Input);
     replace(a.out, Role::Output);
     replace(a.dt_bias, a.heads, -2, 0);
     replace(a.a, a.heads, -1, -0.03F);
     replace(a.d, a.heads, 0.5F, 1.5F);
-    a.state = cache(steps_.slots, a.heads * state_bytes(a.state_size, a.head_dim));
+    a.state = cache(steps_.blocks[CacheKind::Slots], a.heads * state_bytes(a.state_size, a.head_dim));
   }
 
   void replace_operands(GroupNormArgs& a) {
@@ -147,8 +148,10 @@ class OpCopy {
   static void call(Ops& ops, const Step& step, const AddNormArgs& args) { ops.add_norm(step, args); }
   static void call(Ops& ops, const Step& step, const AttentionArgs& args) { ops.attention(step, args); }
   static void call(Ops& ops, const Step& step, const ConvArgs& args) { ops.causal_conv(step, args); }
-  static void call(Ops& ops, const Step& step, const ChannelScanArgs& args) { ops.channel_scan(step, args); }
-  static void call(Ops& ops, const Step& step, const HeadScanArgs& args) { ops.head_scan(step, args); }
+  static void call(Ops& ops, const Step& step, const SelectiveScanArgs& args) {
+    ops.selective_scan(step, args);
+  }
+  static void call(Ops& ops, const Step& step, const SsdScanArgs& args) { ops.ssd_scan(step, args); }
   static void call(Ops& ops, const Step&, const GroupNormArgs& args) { ops.group_norm(args); }
   static void call(Ops& ops, const Step& step, const GatherArgs& args) { ops.gather_rows(step, args); }
 
@@ -169,10 +172,10 @@ double cache_tolerance(KvType type) {
 double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call) {
   Workload workload = setting.workload;
   StepLimits& limits = workload.limits;
-  for (int64_t* limit : {&limits.rows, &limits.runs, &limits.outputs, &limits.choices})
+  for (int64_t* limit : {&limits.rows, &limits.runs, &limits.outputs, &limits.samples})
     *limit = std::min(*limit, kTrialPositions);
   workload.gemms.clear();
-  if (const auto* scan = std::get_if<ChannelScanArgs>(&call)) workload.gemms = {scan->dt_weight.shape};
+  if (const auto* scan = std::get_if<SelectiveScanArgs>(&call)) workload.gemms = {scan->dt_weight.shape};
   setting.gpu.prepare(workload);
   setting.cpu.prepare(workload);
 
@@ -181,9 +184,9 @@ double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call) 
   const TrialSteps steps = make_trial_steps(limits, attends, {0, workload.vocab}, 3);
   OpCopy on_gpu(setting.gpu, call, limits, steps);
   OpCopy on_cpu(setting.cpu, call, limits, steps);
-  Comparison comparison(
-      std::max(tolerance_for(setting.gpu.dtype()), attends ? cache_tolerance(setting.gpu.kv_type()) : 0),
-      setting.ranks);
+  Comparison comparison(std::max(tolerance_for(setting.gpu.info().dtype),
+                                 attends ? cache_tolerance(setting.gpu.info().kv_type) : 0),
+                        setting.ranks);
   for (const TrialStep& step : steps.steps) {
     setting.gpu.variants().forget_kernels();
     const auto found = on_gpu.run(step);

@@ -13,10 +13,9 @@ StandIn::StandIn(Backend& gpu, const ModelSource& source, const ModelLayout& lay
   // With no other rank to add its share, any other token would embed as zeros.
   const Range own_tokens = split_evenly(source.info().vocab, layout.ranks, layout.rank);
   // Four sequences are not padded when they are replayed, so the same kernels run either way.
-  steps_ = make_trial_steps(layout.limits, needs.page_bytes > 0, own_tokens, 4);
+  steps_ = make_trial_steps(layout.limits, needs.block_bytes[CacheKind::Pages] > 0, own_tokens, 4);
   model_ = source.load(gpu, layout);
-  caches_ = {memory_.allocate(steps_.pages * needs.page_bytes, Memory::Cache),
-             memory_.allocate(steps_.slots * needs.slot_bytes, Memory::Cache)};
+  caches_ = memory_.caches(steps_.blocks, needs.block_bytes);
 }
 
 Floats StandIn::run(const TrialStep& step) {
@@ -26,7 +25,8 @@ Floats StandIn::run(const TrialStep& step) {
     memory_.write(input, random_.between(rows * input.cols, -2, 2));
   }
   Backend& gpu = memory_.backend();
-  gpu.run(step.batch, step.replayable, [&](const Step& padded) { model_->forward(gpu, padded, caches_); });
+  gpu.executor().run(step.batch, step.replayable,
+                     [&](const Step& padded) { model_->forward(gpu.ops(), padded, caches_); });
   return memory_.read(result().first_rows(is_last_stage() ? std::ssize(step.batch.output_rows) : rows));
 }
 
@@ -40,8 +40,8 @@ double try_whole_steps(Backend& gpu, Backend& plain, const ModelSource& source, 
   StandIn model(gpu, source, stand_in);
   // The bits should be equal, but cuBLASLt does not promise that between a graph and a stream. One rounding
   // that went the other way could then move an FP8 value by 2^-4.
-  const bool rounds_to_fp8 = stand_in.quantization == Quantization::Fp8 || gpu.kv_type() == KvType::Fp8;
-  Comparison comparison(rounds_to_fp8 ? 0x1p-4 : tolerance_for(gpu.dtype()), lone_group());
+  const bool rounds_to_fp8 = stand_in.quantization == Quantization::Fp8 || gpu.info().kv_type == KvType::Fp8;
+  Comparison comparison(rounds_to_fp8 ? 0x1p-4 : tolerance_for(gpu.info().dtype), lone_group());
   for (size_t i = 0; i < expected.size(); ++i) {
     comparison.compare_rows(model.run(model.steps()[i]), expected[i], model.result_width());
     comparison.end_step(model.steps()[i].description());

@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-// One layer of a model, with random weights, on a GPU that is joined to no other. See ModelLayout::stand_in.
+// One layer of each kind that a model has, with random weights, on a GPU that is joined to no other. See
+// ModelLayout::stand_in.
 class StandIn {
  public:
   StandIn(Backend& gpu, const ModelSource& source, const ModelLayout& layout);

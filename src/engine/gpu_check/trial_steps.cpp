@@ -39,7 +39,7 @@ class Planner {
   }
 
   TrialSteps finish() {
-    planned_.slots = static_cast<int32_t>(sequences_.size());
+    planned_.blocks[CacheKind::Slots] = static_cast<int32_t>(sequences_.size());
     return std::move(planned_);
   }
 
@@ -58,7 +58,7 @@ class Planner {
     batch.output_rows.push_back(static_cast<int32_t>(batch.tokens.size()) - 1);
     sequence.length += length;
     while (has_pages_ && std::ssize(sequence.pages) * kPageTokens < sequence.length)
-      sequence.pages.push_back(planned_.pages++);
+      sequence.pages.push_back(planned_.blocks[CacheKind::Pages]++);
     batch.pages.insert(batch.pages.end(), sequence.pages.begin(), sequence.pages.end());
   }
 

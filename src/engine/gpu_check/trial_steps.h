@@ -4,6 +4,7 @@
 
 #include "backend/step.h"
 #include "core/units.h"
+#include "models/caches.h"
 
 namespace lockstep {
 
@@ -23,8 +24,7 @@ struct TrialStep {
 // wanted if the step decodes, and otherwise each run's last.
 struct TrialSteps {
   std::vector<TrialStep> steps;
-  int32_t pages = 0;
-  int32_t slots = 0;
+  PerCache<int32_t> blocks;  // How many the steps use.
 };
 
 // The smaller batch has `few` sequences. Tokens are drawn from `tokens`.

@@ -19,8 +19,8 @@ double try_linear(const TrialSetting& setting, const LinearArgs& call);
 double try_embed(const TrialSetting& setting, const EmbedArgs& call);
 // Through make_trial_steps().
 double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call);
-// Each kind of choice and each filter, from this rank's share of workload.vocab.
-double try_choosing(const TrialSetting& setting);
+// Each kind of sample request and each filter, from this rank's share of workload.vocab.
+double try_sampling(const TrialSetting& setting);
 
 // Whole forward passes of a stand-in model, where kernels meet their real neighbours. The results are those
 // of `plain`, a GPU without the variants that concern whole steps, whose ops have each been checked on their

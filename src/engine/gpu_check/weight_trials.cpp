@@ -80,10 +80,10 @@ class LinearTrial {
               .epsilon = 1,
               .weight = memory.floats(Floats(args.out.cols, 1)),
               .out = memory.matrix_like(
-                  {nullptr, gpu.activation_dtype(), singles.rows, singles.cols, singles.stride})};
+                  {nullptr, gpu.info().activation_dtype, singles.rows, singles.cols, singles.stride})};
     }
 
-    const double tolerance = std::max(tolerance_for(gpu.dtype()), fp8() ? kFp8ProductTolerance : 0);
+    const double tolerance = std::max(tolerance_for(gpu.info().dtype), fp8() ? kFp8ProductTolerance : 0);
     Comparison comparison(tolerance, setting_.ranks);
     for (const TrialStep& step : steps_of_each_size(call_.in.rows, setting_.workload.limits.runs)) {
       const int64_t rows = std::ssize(step.batch.tokens);
@@ -91,13 +91,13 @@ class LinearTrial {
       memory.spoil(args.out.first_rows(rows));
       if (next) memory.spoil(result);
       gpu.variants().forget_kernels();
-      gpu.run(step.batch, step.replayable, [&](const Step& padded) {
+      gpu.executor().run(step.batch, step.replayable, [&](const Step& padded) {
         LinearArgs sized = args;
         sized.in.rows = sized.out.rows = padded.rows;
-        gpu.linear(sized);
+        gpu.ops().linear(sized);
         if (!next) return;
         next->delta.rows = next->residual.rows = next->out.rows = padded.rows;
-        gpu.add_norm(padded, *next);
+        gpu.ops().add_norm(padded, *next);
       });
       compare(result, expected, comparison);
       comparison.end_step(step.description());
@@ -107,8 +107,7 @@ class LinearTrial {
 
  private:
   bool fp8() const { return call_.weight.shape.quantization == Quantization::Fp8; }
-  // LinearArgs promises zeros there.
-  bool has_bias_at(int64_t row) const { return !call_.activation_may_wait || row >= call_.activation_from; }
+  bool has_bias_at(int64_t row) const { return row >= call_.bias_from; }
 
   Floats whole_bias() const {
     Floats bias(call_.weight.shape.rows);
@@ -122,7 +121,7 @@ class LinearTrial {
     Backend& cpu = setting_.cpu;
     const MatrixShape shape{kWeightPeriod, call_.in.cols};
     const int64_t cols = activation == Activation::SiluGate ? kWeightPeriod / 2 : kWeightPeriod;
-    cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .choices = 1},
+    cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .samples = 1},
                  .vocab = 1,
                  .gemms = {shape}});
     TrialMemory memory(cpu);
@@ -134,7 +133,7 @@ class LinearTrial {
         .reduce = call_.reduce,
         .out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective)};
     memory.write(args.in, inputs_);
-    cpu.run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.linear(args); });
+    cpu.executor().run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.ops().linear(args); });
     return memory.read(args.out);
   }
 
@@ -163,7 +162,7 @@ class LinearTrial {
     for (int64_t first = 0; first < out.rows; first += kInputPeriod, period.swap(previous)) {
       const int64_t rows = std::min(kInputPeriod, out.rows - first);
       period.resize(rows * row_bytes);
-      setting_.gpu.download(period.data(), out.row(first), std::ssize(period));
+      setting_.gpu.memory().download(period.data(), out.row(first), std::ssize(period));
       if (period == previous) continue;
       for (int64_t row = 0; row < rows; ++row) {
         convert(&period[row * row_bytes], out.dtype, found.data(), DType::F32, out.cols);
@@ -196,17 +195,17 @@ double try_embed(const TrialSetting& setting, const EmbedArgs& call) {
   TrialMemory memory(gpu);
   const EmbedArgs args{memory.weights(table, table.shape()), call.first_token, memory.matrix_like(call.out)};
 
-  // Each step's first token is read on the device from the latest choice, as in a chained step.
+  // Each step's first token is read on the device from the latest sample, as in a step that runs ahead.
   const auto chosen = static_cast<int32_t>(workload.vocab - 1);
   const Matrix logits = memory.matrix_like({nullptr, DType::F32, 1, workload.vocab, workload.vocab});
   Floats rising(workload.vocab);
   std::iota(rising.begin(), rising.end(), 0.0F);
   memory.write(logits, rising);
-  gpu.choose(logits, {.choices = {Choice{}}});
-  Chosen unused;
-  gpu.collect(unused);
+  gpu.sampler().sample(logits, {.requests = {SampleRequest{}}});
+  SampleResults unused;
+  gpu.sampler().collect(unused);
 
-  Comparison comparison(tolerance_for(gpu.dtype()), setting.ranks);
+  Comparison comparison(tolerance_for(gpu.info().dtype), setting.ranks);
   for (TrialStep& step : make_trial_steps(workload.limits, false, {0, workload.vocab}, 3).steps) {
     std::vector<int32_t>& tokens = step.batch.tokens;
     tokens[0] = chosen;
@@ -217,11 +216,11 @@ double try_embed(const TrialSetting& setting, const EmbedArgs& call) {
       if (row >= 0 && row < table.shape().rows)
         std::ranges::copy(table.row(row), expected.end() - args.out.cols);
     }
-    tokens[0] = chosen_token(0);
+    tokens[0] = sampled_token(0);
     const Matrix out = args.out.first_rows(std::ssize(tokens));
     memory.spoil(out);
-    gpu.run(step.batch, step.replayable, [&](const Step& padded) {
-      gpu.embed(padded, {args.table, args.first_token, args.out.first_rows(padded.rows)});
+    gpu.executor().run(step.batch, step.replayable, [&](const Step& padded) {
+      gpu.ops().embed(padded, {args.table, args.first_token, args.out.first_rows(padded.rows)});
     });
     comparison.compare_rows(memory.read(out), expected, out.cols);
     comparison.end_step(step.description());

@@ -2,8 +2,9 @@
 
 #include "backend/cpu/kernels/math.h"
 
-// Queries that read one KV head are taken kQueryTile at a time. Each score is summed over its lanes in order,
-// and each output over its positions in order, so a query's result does not depend on the others in its tile.
+// Queries that read one KV head are taken kQueryTile at a time. Each score is summed over its dimensions in
+// order, and each output over its positions in order, so a query's result does not depend on the others in
+// its tile.
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
 inline constexpr int64_t kGroupWidth = kVectorGroup * kLanes;
@@ -51,14 +52,14 @@ inline void rotate(const AttentionArgs& args, float* head, int64_t position) {
 template <DType Type>
 struct HeadCache {
   static constexpr int64_t kSize = size_of(Type);
-  static constexpr int64_t kKeyStride = kPageTokens * kSize;  // From one lane of a key to the next.
+  static constexpr int64_t kKeyStride = kPageTokens * kSize;  // From one dimension of a key to the next.
 
   HeadCache(const Step& step, const AttentionArgs& args, int64_t kv_head, const Run& run)
       : base(args.cache.base + kv_head * head_page_bytes(args.head_dim, Type)),
         page_stride(args.cache.stride),
         pages(step.pages + run.first_page),
         head_dim(args.head_dim),
-        value_stride(cache_lanes(args.head_dim) * kSize) {}
+        value_stride(cache_dims(args.head_dim) * kSize) {}
 
   std::byte* page(uint64_t position) const { return base + pages[position / kPageTokens] * page_stride; }
   std::byte* key(uint64_t position) const { return page(position) + position % kPageTokens * kSize; }
@@ -183,17 +184,17 @@ void score_keys(const HeadCache<Type> cache, const QueryTile tile, int64_t lengt
     const std::byte* keys[kVectorGroup];
     LOCKSTEP_UNROLL
     for (int v = 0; v < kVectorGroup; ++v) keys[v] = cache.key(std::min(first + v * kLanes, last));
-    const int64_t lane_bytes = std::min(kGroupWidth, round_up(length, kPageTokens) - first) * cache.kSize;
+    const int64_t dim_bytes = std::min(kGroupWidth, round_up(length, kPageTokens) - first) * cache.kSize;
     Floats sums[Queries][kVectorGroup] = {};
-    for (int64_t lane = 0; lane < cache.head_dim;) {
-      if (lookahead != nullptr) lookahead->advance(16 * lane_bytes);
-      for (const int64_t end = std::min(lane + 16, cache.head_dim); lane < end; ++lane) {
+    for (int64_t dim = 0; dim < cache.head_dim;) {
+      if (lookahead != nullptr) lookahead->advance(16 * dim_bytes);
+      for (const int64_t end = std::min(dim + 16, cache.head_dim); dim < end; ++dim) {
         LOCKSTEP_UNROLL
         for (int v = 0; v < kVectorGroup; ++v) {
-          const Floats key = load_cached<Type>(keys[v] + lane * cache.kKeyStride);
+          const Floats key = load_cached<Type>(keys[v] + dim * cache.kKeyStride);
           LOCKSTEP_UNROLL
           for (int q = 0; q < Queries; ++q) {
-            sums[q][v] = mul_add(key, splat(tile.queries[q * tile.head_stride + lane]), sums[q][v]);
+            sums[q][v] = mul_add(key, splat(tile.queries[q * tile.head_stride + dim]), sums[q][v]);
           }
         }
       }

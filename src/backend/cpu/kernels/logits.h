@@ -62,12 +62,12 @@ LOCKSTEP_INLINE void interleave(Longs a, Longs b, Words (&out)[2], std::integer_
 }
 
 // token_bits() for the kDrawBlock tokens from `first`, a multiple of 4. Each 64-bit lane works on one quad.
-LOCKSTEP_INLINE void block_bits(const Choice& choice, int64_t first, Words (&bits)[2]) {
+LOCKSTEP_INLINE void block_bits(const SampleRequest& request, int64_t first, Words (&bits)[2]) {
   const Longs zero = {};
   Longs counter[4] = {(as<Longs>(lane_numbers()) >> 33) + static_cast<uint64_t>(first / 4),
-                      zero + choice.position, zero + choice.sample, zero};
-  auto key_low = static_cast<uint32_t>(choice.seed);
-  auto key_high = static_cast<uint32_t>(choice.seed >> 32);
+                      zero + request.position, zero + request.sample, zero};
+  auto key_low = static_cast<uint32_t>(request.seed);
+  auto key_high = static_cast<uint32_t>(request.seed >> 32);
   LOCKSTEP_UNROLL
   for (int round = 0; round < 10; ++round, key_low += 0x9E3779B9U, key_high += 0xBB67AE85U) {
     const Longs a = multiply_low_words(counter[0], zero + 0xD2511F53U);
@@ -83,7 +83,7 @@ LOCKSTEP_INLINE void block_bits(const Choice& choice, int64_t first, Words (&bit
 
 // As gumbel(u) <= -ln(1 - u), a token can beat the best key so far only if 1 - u <= exp(z - key). That test
 // runs on vectors, and the few tokens that pass it get their exact key.
-inline Draw draw(const float* z, Range tokens, float floor, const Choice& choice) {
+inline Draw draw(const float* z, Range tokens, float floor, const SampleRequest& request) {
   Draw best = {.token = -1, .key = -kInfinity};
   for (int64_t first = tokens.begin / 4 * 4; first < tokens.end; first += kDrawBlock) {
     float edge[kDrawBlock];
@@ -101,7 +101,7 @@ inline Draw draw(const float* z, Range tokens, float floor, const Choice& choice
                               lanes_at_least(values[1], splat(floor))};
     if ((kept[0] | kept[1]) == 0) continue;
     Words bits[2];
-    block_bits(choice, first, bits);
+    block_bits(request, first, bits);
     for (int v = 0; v < 2; ++v) {
       const Floats rest = (__builtin_convertvector(as<Ints>(~bits[v] >> 9), Floats) + 0.5F) * 0x1p-23F;
       const Floats bound = exp(values[v] - best.key) * 1.01F;  // With room for rounding.

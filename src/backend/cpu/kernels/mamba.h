@@ -60,7 +60,7 @@ inline void causal_conv(const Step& step, const ConvArgs& shared_args, Range cha
 
 // Scans `Vectors` vectors of channels from `first`. `rates` is a / ln 2, laid out as the state is.
 template <int Vectors>
-void scan_channels(const Step& step, const ChannelScanArgs& args, int64_t first, Range runs, float* rates) {
+void scan_channels(const Step& step, const SelectiveScanArgs& args, int64_t first, Range runs, float* rates) {
   const int64_t states = args.b.cols;
   const int64_t vector_stride = states * kLanes;
   const int64_t count = Vectors == 1 ? args.x.cols - first : Vectors * kLanes;
@@ -118,8 +118,8 @@ void scan_channels(const Step& step, const ChannelScanArgs& args, int64_t first,
   }
 }
 
-inline void channel_scan(const Step& step, const ChannelScanArgs& args, Range channels, Range runs,
-                         float* scratch) {
+inline void selective_scan(const Step& step, const SelectiveScanArgs& args, Range channels, Range runs,
+                           float* scratch) {
   // A decode step finds these in main memory. Asking for them all at once overlaps the waits.
   const int64_t states = args.b.cols;
   for (int64_t n = 0; n < states; ++n)
@@ -134,9 +134,9 @@ inline void channel_scan(const Step& step, const ChannelScanArgs& args, Range ch
   for (; first < channels.end; first += kLanes) scan_channels<1>(step, args, first, runs, scratch);
 }
 
-// Scans `Vectors` vectors of a head's lanes from `first`.
+// Scans `Vectors` vectors of a head's channels from `first`.
 template <int Vectors>
-void scan_head_lanes(const Run& run, const HeadScanArgs& args, int64_t head, int64_t first) {
+void scan_head_channels(const Run& run, const SsdScanArgs& args, int64_t head, int64_t first) {
   const int64_t states = args.state_size;
   const int64_t vector_stride = states * kLanes;
   const int64_t count = Vectors == 1 ? args.head_dim - first : Vectors * kLanes;
@@ -185,12 +185,12 @@ void scan_head_lanes(const Run& run, const HeadScanArgs& args, int64_t head, int
   }
 }
 
-inline void head_scan(const Run& run, const HeadScanArgs& args, int64_t head) {
+inline void ssd_scan(const Run& run, const SsdScanArgs& args, int64_t head) {
   int64_t first = 0;
   for (; first + kVectorGroup * kLanes <= args.head_dim; first += kVectorGroup * kLanes) {
-    scan_head_lanes<kVectorGroup>(run, args, head, first);
+    scan_head_channels<kVectorGroup>(run, args, head, first);
   }
-  for (; first < args.head_dim; first += kLanes) scan_head_lanes<1>(run, args, head, first);
+  for (; first < args.head_dim; first += kLanes) scan_head_channels<1>(run, args, head, first);
 }
 
 }  // namespace lockstep::cpu::LOCKSTEP_PATH

@@ -43,6 +43,7 @@ inline void add_norm(const Step& step, const AddNormArgs& shared_args, Range row
     for (int64_t i = 0; i < cols; i += kLanes) {
       Floats x = load_up_to(delta + i, cols - i) * factor;
       if (args.bias != nullptr) x += load_up_to(args.bias + i, cols - i);
+      x *= args.multiplier;
       if (position != nullptr) x += load_up_to(position + i, cols - i);
       if (!args.first) x += load_up_to(residual + i, cols - i);
       store_up_to(residual + i, x, cols - i);

@@ -1,7 +1,8 @@
 #pragma once
 
-#include "backend/backend.h"
 #include "backend/cuda/kernels/queue.h"
+#include "backend/device_info.h"
+#include "backend/ops.h"
 
 namespace lockstep::cuda {
 

@@ -31,7 +31,7 @@ __device__ __forceinline__ CachedToken cached_token(const AttentionParams& p, co
           position % kPageTokens};
 }
 
-// Rotates `v`, the eight lanes of `head` from `first`.
+// Rotates `v`, the eight dimensions of `head` from `first`.
 __device__ __forceinline__ Floats rotated(const Floats& v, const AttentionArgs& a, const Matrix& head,
                                           int64_t row, int position, int first) {
   const int half = static_cast<int>(a.rotary_dim) / 2;
@@ -41,11 +41,11 @@ __device__ __forceinline__ Floats rotated(const Floats& v, const AttentionArgs& 
   Floats result = v;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
-    const int lane = first + i;
-    if (lane < 2 * half) {
-      const bool second = adjacent ? i % 2 == 1 : lane >= half;
-      const float partner = adjacent ? v[i ^ 1] : load1(head, row, second ? lane - half : lane + half);
-      const float2 angle = angles[adjacent ? lane / 2 : second ? lane - half : lane];
+    const int dim = first + i;
+    if (dim < 2 * half) {
+      const bool second = adjacent ? i % 2 == 1 : dim >= half;
+      const float partner = adjacent ? v[i ^ 1] : load1(head, row, second ? dim - half : dim + half);
+      const float2 angle = angles[adjacent ? dim / 2 : second ? dim - half : dim];
       result[i] = fmaf(v[i], angle.x, (second ? partner : -partner) * angle.y);
     }
   }

@@ -10,7 +10,8 @@ struct Epilogue {
   Activation activation = Activation::None;
   int64_t activation_from = 0;
   Matrix out;
-  bool may_wait = false;
+  int64_t bias_from = 0;
+  bool may_wait = false;  // Until the next Gemm::multiply(), which the same fused op must call.
 };
 
 // A product that streams each weight once, for any weight format, with the epilogue fused. It is bound by

@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) conv_kernel(const ConvParams p) {
 
 struct ScanParams {
   Step step;
-  ChannelScanArgs args;
+  SelectiveScanArgs args;
   Weights dt_weight;
   int lanes;  // The team that shares a channel's states.
   int batch;  // Tokens staged at a time by the scan.
@@ -98,11 +98,11 @@ struct States {
       decay_rates[n] = n < count ? p.args.a[(first + n) * p.args.x.cols + channel] : 0;
   }
 
-  __device__ __forceinline__ float* address(const ChannelScanArgs& a, const Run& run) const {
+  __device__ __forceinline__ float* address(const SelectiveScanArgs& a, const Run& run) const {
     return reinterpret_cast<float*>(a.state.base + run.slot * a.state.stride) + channel * a.b.cols + first;
   }
 
-  __device__ __forceinline__ void load(const ChannelScanArgs& a, const Run& run) {
+  __device__ __forceinline__ void load(const SelectiveScanArgs& a, const Run& run) {
     const float* from = address(a, run);
     const int held = run.position > 0 ? count : 0;
 #pragma unroll
@@ -118,7 +118,7 @@ struct States {
     }
   }
 
-  __device__ __forceinline__ void store(const ChannelScanArgs& a, const Run& run) const {
+  __device__ __forceinline__ void store(const SelectiveScanArgs& a, const Run& run) const {
     float* to = address(a, run);
 #pragma unroll
     for (int n = 0; n < kStates; ++n) {
@@ -143,7 +143,7 @@ struct States {
 // part touches no global memory and each softplus is taken once.
 template <int kStates>
 __global__ void __launch_bounds__(kThreads, 4) scan_kernel(const ScanParams p) {
-  const ChannelScanArgs& a = p.args;
+  const SelectiveScanArgs& a = p.args;
   States<kStates> states(p, static_cast<int>(blockIdx.x) * kThreads + thread_id());
   await_inputs();
   const Run run = p.step.runs[blockIdx.y];
@@ -239,7 +239,7 @@ __device__ __forceinline__ float add_products(const Floats& a, const Floats& b, 
 // are all issued before any is used.
 template <int kStates>
 __global__ void __launch_bounds__(kThreads, 4) update_kernel(const ScanParams p) {
-  const ChannelScanArgs& a = p.args;
+  const SelectiveScanArgs& a = p.args;
   States<kStates> states(p, static_cast<int>(blockIdx.x) * kWarp + lane_id());
   const int channel = min(states.channel, static_cast<int>(a.x.cols) - 1);
   const int own = thread_id() % p.lanes * kVector;
@@ -305,7 +305,7 @@ __global__ void __launch_bounds__(kThreads, 4) update_kernel(const ScanParams p)
 }
 
 // Four states a lane make the most threads; the largest states need eight for a team to fit in a warp.
-int states_per_lane(const ChannelScanArgs& args) { return args.b.cols <= 4 * kWarp ? 4 : 8; }
+int states_per_lane(const SelectiveScanArgs& args) { return args.b.cols <= 4 * kWarp ? 4 : 8; }
 
 }  // namespace
 
@@ -316,7 +316,7 @@ void convolve(const Queue& queue, const Step& step, const ConvArgs& args) {
          conv_kernel, ConvParams{step, args});
 }
 
-void scan_channels(const Queue& queue, const Step& step, const ChannelScanArgs& args) {
+void scan_channels(const Queue& queue, const Step& step, const SelectiveScanArgs& args) {
   const int per_lane = states_per_lane(args);
   const int lanes = team_size(args.b.cols, per_lane);
   const int batch = lanes >= 2 && lanes <= 16 ? 32 : 16;  // Within 48 KB of shared memory.
@@ -329,7 +329,7 @@ void scan_channels(const Queue& queue, const Step& step, const ChannelScanArgs& 
          per_lane == 4 ? scan_kernel<4> : scan_kernel<8>, ScanParams{step, args, {}, lanes, batch});
 }
 
-void update_channels(const Queue& queue, const Step& step, const ChannelScanArgs& args,
+void update_channels(const Queue& queue, const Step& step, const SelectiveScanArgs& args,
                      const Weights& dt_weight) {
   const int per_lane = states_per_lane(args);
   const int lanes = team_size(args.b.cols, per_lane);

@@ -9,11 +9,11 @@ constexpr int kThreads = 128;
 
 struct HeadParams {
   Step step;
-  HeadScanArgs args;
+  SsdScanArgs args;
   bool only_single_tokens;
 };
 
-// The grid is [run, head, part of the head's lanes].
+// The grid is [run, head, part of the head's channels].
 struct Head {
   int index;
   float decay_rate;
@@ -22,7 +22,7 @@ struct Head {
   Matrix c;
   float* state;
 
-  __device__ __forceinline__ Head(const HeadScanArgs& a, const Run& run)
+  __device__ __forceinline__ Head(const SsdScanArgs& a, const Run& run)
       : index(static_cast<int>(blockIdx.y)), decay_rate(a.a[index]), skip(a.d[index]) {
     const int group = (static_cast<int>(a.head_offset) + index) / static_cast<int>(a.heads_per_group);
     b = slice(a.b, group * a.state_size, a.state_size);
@@ -31,7 +31,7 @@ struct Head {
                                      index * state_bytes(a.state_size, a.head_dim));
   }
 
-  __device__ __forceinline__ float dt(const HeadScanArgs& a, int64_t row) const {
+  __device__ __forceinline__ float dt(const SsdScanArgs& a, int64_t row) const {
     const float unclamped = softplus(load1(a.dt, row, index) + a.dt_bias[index]);
     return unclamped < a.dt_min ? a.dt_min : unclamped > a.dt_max ? a.dt_max : unclamped;
   }
@@ -42,7 +42,7 @@ constexpr int kTeamChannels = 4;
 // A team of lanes holds the states of a few channels, eight of each channel's for each lane.
 __global__ void __launch_bounds__(kThreads) scan_heads_kernel(const HeadParams p) {
   await_inputs();
-  const HeadScanArgs& a = p.args;
+  const SsdScanArgs& a = p.args;
   const Run run = p.step.runs[blockIdx.x];
   if (run.length == 0 || (p.only_single_tokens && run.length > 1)) return;
   const Head head(a, run);
@@ -88,18 +88,18 @@ __global__ void __launch_bounds__(kThreads) scan_heads_kernel(const HeadParams p
 //   y[p,t] = exp(s_t) sum_n h[p,n] c[t,n] + sum_(i <= t) x[i,p] mix[t,i]
 //   mix[t,i] = exp(s_t - s_i) dt_i sum_n c[t,n] b[i,n]
 //   h[p,n] = exp(s_last) h[p,n] + sum_i exp(s_last - s_i) dt_i x[i,p] b[i,n]
-// A block walks one run's chunks for 64 lanes p of a head. Each warp keeps 16 rows of h in its accumulators
-// throughout, so nothing but the result and the last state goes to memory.
+// A block walks one run's chunks for 64 channels p of a head. Each warp keeps 16 rows of h in its
+// accumulators throughout, so nothing but the result and the last state goes to memory.
 constexpr int kChunk = 64;
-constexpr int kChunkLanes = 64;
+constexpr int kChunkChannels = 64;
 constexpr int kChunkStates = 128;
 
 struct ChunkShared {
   Tile<kChunk, kChunkStates> b;
   Tile<kChunk, kChunkStates> c;
-  Tile<kChunk, kChunkLanes> x;
+  Tile<kChunk, kChunkChannels> x;
   Tile<kChunk, kChunk> mix;
-  alignas(16) float y[kChunk][kChunkLanes + 4];
+  alignas(16) float y[kChunk][kChunkChannels + 4];
   float dt[kChunk];
   float s[kChunk];
 };
@@ -123,7 +123,7 @@ __device__ __forceinline__ void stage(Tile<kChunk, kCols>& tile, const Matrix& f
 }
 
 // One warp fills s.dt and s.s, two tokens a lane. Tokens past the end get dt = 0 and change nothing.
-__device__ __forceinline__ void stage_steps(ChunkShared& s, const HeadScanArgs& a, const Head& head,
+__device__ __forceinline__ void stage_steps(ChunkShared& s, const SsdScanArgs& a, const Head& head,
                                             int64_t first_row, int tokens) {
   const int t = 2 * lane_id();
   const float first = t < tokens ? head.dt(a, first_row + t) : 0;
@@ -215,24 +215,25 @@ __device__ __forceinline__ void advance_state(const ChunkShared& s, float (&h)[k
 template <class T>
 __global__ void __launch_bounds__(kThreads) scan_chunks_kernel(const HeadParams p) {
   await_inputs();
-  const HeadScanArgs& a = p.args;
+  const SsdScanArgs& a = p.args;
   const Run run = p.step.runs[blockIdx.x];
   if (run.length <= 1) return;
   auto& s = shared<ChunkShared>();
   const Head head(a, run);
   const int states = static_cast<int>(a.state_size);
-  const int first_lane = static_cast<int>(blockIdx.z) * kChunkLanes;
-  const int lanes = min(kChunkLanes, static_cast<int>(a.head_dim) - first_lane);
-  const int64_t column = head.index * a.head_dim + first_lane;
-  const bool has_lanes = warp_id() * 16 < lanes;
+  const int first_channel = static_cast<int>(blockIdx.z) * kChunkChannels;
+  const int channels = min(kChunkChannels, static_cast<int>(a.head_dim) - first_channel);
+  const int64_t column = head.index * a.head_dim + first_channel;
+  const bool has_channels = warp_id() * 16 < channels;
 
   float h[kChunkStates / 8][4] = {};
   const auto for_each_state = [&](auto visit) {
 #pragma unroll
     for (int e = 0; e < kChunkStates / 2; ++e) {
-      const int lane = warp_id() * 16 + sum_row(e % 4);
+      const int channel = warp_id() * 16 + sum_row(e % 4);
       const int n = e / 4 * 8 + sum_col(e);
-      if (lane < lanes && n < states) visit(h[e / 4][e % 4], head.state[(first_lane + lane) * states + n]);
+      if (channel < channels && n < states)
+        visit(h[e / 4][e % 4], head.state[(first_channel + channel) * states + n]);
     }
   };
   if (run.position > 0) for_each_state([](float& held, float& stored) { held = stored; });
@@ -242,29 +243,29 @@ __global__ void __launch_bounds__(kThreads) scan_chunks_kernel(const HeadParams 
     const int64_t first_row = run.first_row + done;
     stage(s.b, head.b, first_row, tokens);
     stage(s.c, head.c, first_row, tokens);
-    stage(s.x, slice(a.x, column, lanes), first_row, tokens);
+    stage(s.x, slice(a.x, column, channels), first_row, tokens);
     if (warp_id() == 0) stage_steps(s, a, head, first_row, tokens);
     ptx::cp_async_wait_all();
     __syncthreads();
     if (warp_id() * 16 < tokens) compute_mix<T>(s, states);
     __syncthreads();
-    if (has_lanes) {
+    if (has_channels) {
       compute_outputs<T>(s, h, states, tokens);
       advance_state<T>(s, h, states, tokens);
     }
     __syncthreads();
     // No barrier need follow this loop. Of s.x a thread reads only the vectors that it staged itself, and
     // the next chunk writes s.y only after two barriers.
-    for (int i = thread_id() * kVector; i < tokens * kChunkLanes; i += kThreads * kVector) {
-      const int t = i / kChunkLanes;
-      const int col = i % kChunkLanes;
-      if (col >= lanes) continue;
-      const Floats z = load8(slice(a.z, column, lanes), first_row + t, col);
+    for (int i = thread_id() * kVector; i < tokens * kChunkChannels; i += kThreads * kVector) {
+      const int t = i / kChunkChannels;
+      const int col = i % kChunkChannels;
+      if (col >= channels) continue;
+      const Floats z = load8(slice(a.z, column, channels), first_row + t, col);
       const Floats x = unpack8<T>(s.x.vector(t, col));
       Floats y = load8(&s.y[t][col], kVector);
 #pragma unroll
       for (int j = 0; j < kVector; ++j) y[j] = fmaf(head.skip, x[j], y[j]) * silu(z[j]);
-      store8(slice(a.out, column, lanes), first_row + t, col, y);
+      store8(slice(a.out, column, channels), first_row + t, col, y);
     }
   }
   for_each_state([](float& held, float& stored) { stored = held; });
@@ -272,7 +273,7 @@ __global__ void __launch_bounds__(kThreads) scan_chunks_kernel(const HeadParams 
 
 }  // namespace
 
-void scan_heads(const Queue& queue, const Step& step, const HeadScanArgs& args, bool only_single_tokens) {
+void scan_heads(const Queue& queue, const Step& step, const SsdScanArgs& args, bool only_single_tokens) {
   const int64_t lanes = ceil_div(args.head_dim, kTeamChannels) * team_size(args.state_size, kVector);
   const int64_t threads = threads_for(lanes, kThreads);
   launch(queue, "the Mamba-2 scan",
@@ -280,15 +281,15 @@ void scan_heads(const Queue& queue, const Step& step, const HeadScanArgs& args, 
          scan_heads_kernel, HeadParams{step, args, only_single_tokens});
 }
 
-bool can_chunk(const Queue& queue, const HeadScanArgs& args) {
+bool can_chunk(const Queue& queue, const SsdScanArgs& args) {
   return queue.sm >= 80 && args.x.dtype != DType::F32 && args.state_size <= kChunkStates;
 }
 
-void scan_head_chunks(const Queue& queue, const Step& step, const HeadScanArgs& args) {
+void scan_head_chunks(const Queue& queue, const Step& step, const SsdScanArgs& args) {
   launch(queue, "the chunked Mamba-2 scan",
          {.x = step.run_count,
           .y = args.heads,
-          .z = ceil_div(args.head_dim, kChunkLanes),
+          .z = ceil_div(args.head_dim, kChunkChannels),
           .threads = kThreads,
           .shared_bytes = sizeof(ChunkShared)},
          args.x.dtype == DType::F16 ? scan_chunks_kernel<__half> : scan_chunks_kernel<__nv_bfloat16>,

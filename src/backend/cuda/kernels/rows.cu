@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) add_norm_kernel(const AddNormP
   for (int col = own; col < cols; col += stride) {
     const Floats before = a.first ? Floats{} : load8(residual + col, cols - col);
     const Floats bias = optional(a.bias, col);
-    Floats v = plus(scaled(load8(a.delta, row, col), delta_scale), bias);
+    Floats v = scaled(plus(scaled(load8(a.delta, row, col), delta_scale), bias), a.multiplier);
     if (position_row != nullptr) v = plus(v, load8(position_row + col, cols - col));
     v = plus(before, v);
     store8(residual + col, cols - col, v);

@@ -38,7 +38,7 @@ struct Fp8Rows {
 // matrix.data may be null, to learn sizes.
 Weights weights_of(const PackedMatrix& matrix, DType dtype);
 
-// `chosen` resolves chosen_token() ids. Rows of other ranks' tokens are zero.
+// `chosen` resolves sampled_token() ids. Rows of other ranks' tokens are zero.
 void embed_rows(const Queue& queue, const Weights& table, int64_t first_token, const int32_t* tokens,
                 const int32_t* chosen, const Matrix& out);
 // Fills `out`, which has the padded shape.

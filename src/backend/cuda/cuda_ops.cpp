@@ -1,0 +1,235 @@
+#include "backend/cuda/cuda_ops.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "backend/cuda/kernels/mamba.h"
+#include "backend/cuda/kernels/rows.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// A prefill's sum over ranks is cut into pieces no smaller than this, which keep a GEMM bound by arithmetic.
+constexpr int64_t kLeastOverlapRows = 1024;
+constexpr int64_t kMostOverlapPieces = 4;
+constexpr int64_t kPositionsPerSplit = 32;
+
+GemmScratch gemm_scratch(const Workload& workload, const DeviceInfo& info, int sm) {
+  GemmScratch scratch(workload.gemms, std::max(workload.limits.rows, workload.limits.outputs), info.dtype,
+                      sm);
+  if (info.batch_invariant) scratch.scales = scratch.sums = scratch.weights = scratch.library = 0;
+  return scratch;
+}
+
+int64_t attention_scratch_bytes(const Workload& workload) {
+  return workload.head_dim > 0 ? split_scratch_bytes(workload.head_dim) : 0;
+}
+
+}  // namespace
+
+int64_t CudaOps::device_bytes(const Workload& workload, const DeviceInfo& info, int sm) {
+  return gemm_scratch(workload, info, sm).total() + attention_scratch_bytes(workload);
+}
+
+CudaOps::CudaOps(Context& context, CudaExecutor& executor, const DeviceInfo& info, const Workload& workload,
+                 GemmTable& table, const int32_t* sampled_tokens)
+    : context_(context),
+      executor_(executor),
+      info_(info),
+      sampled_tokens_(sampled_tokens),
+      positions_(workload.limits.positions),
+      table_(table),
+      gemm_(context.queue(), gemm_scratch(workload, info, context.queue().sm)),
+      attention_scratch_(device_memory(attention_scratch_bytes(workload))),
+      sum_stream_(make_stream()),
+      multiplied_(make_event()),
+      summed_(make_event()) {
+  fill_async(attention_scratch_.get(), 0, attention_scratch_bytes(workload), context.stream());
+}
+
+void CudaOps::sum_over_ranks(const Queue& queue, const Matrix& matrix) {
+  if (context_.ranks() > 1)
+    context_.collectives()->all_reduce(queue, matrix.data, matrix.dtype, matrix.rows * matrix.stride);
+}
+
+void CudaOps::embed(const Step& step, const EmbedArgs& args) {
+  executor_.enqueue("embed", [&] {
+    embed_rows(context_.queue(), weights_of(args.table, info_.dtype), args.first_token, step.tokens,
+               sampled_tokens_, args.out);
+    sum_over_ranks(context_.queue(), args.out);
+  });
+}
+
+// The profile's choice, or else the default. An entry that cannot be followed counts as a miss.
+GemmMethod CudaOps::method_for(const GemmKey& key) {
+  const std::string* entry = table_.find(key);
+  const std::optional<GemmMethod> tuned = entry != nullptr ? GemmMethod::parse(*entry) : std::nullopt;
+  const GemmMethod method =
+      info_.batch_invariant
+          ? GemmMethod{}
+          : first_allowed(tuned.value_or(GemmMethod::untuned(key, info_.dtype)), key.weight);
+  if (entry != nullptr &&
+      (!tuned || tuned->library != method.library || tuned->algorithm != method.algorithm))
+    table_.reject(key);
+  return method;
+}
+
+// Each method is a variant, for one weight shape. A tuned algorithm gives way to cuBLASLt's own choice, and
+// that and the GEMV stand in for each other. The last one left cannot be left out, so it is not noted as
+// used.
+GemmMethod CudaOps::first_allowed(GemmMethod wanted, const MatrixShape& weight) {
+  const Variants& variants = context_.variants();
+  if (!variants.needs_names()) return wanted;
+  const auto name = [&](GemmMethod method) {
+    return fmt::format("{} for {} x {} weights", method.name(), weight.rows, weight.cols);
+  };
+  const GemmMethod gemv;
+  const GemmMethod library{.library = true};
+  if (!variants.allows(name(gemv))) {
+    const bool tuned = wanted.algorithm >= 0 && use(name(wanted));
+    return {.library = true, .algorithm = tuned ? wanted.algorithm : -1, .gemv_may_stand_in = false};
+  }
+  if (!variants.allows(name(library))) return gemv;
+  // Only now, since cuBLASLt's own choice also serves the sizes that a tuned algorithm does not fit.
+  if (wanted.algorithm >= 0 && use(name(wanted))) return wanted;
+  const GemmMethod method = wanted.library ? library : gemv;
+  use(name(method));
+  return method;
+}
+
+void CudaOps::multiply(const Matrix& in, const PackedMatrix& weight, const Epilogue& epilogue) {
+  const GemmKey key{row_bucket(in.rows), weight.shape};
+  if (!gemm_.multiply(in, weights_of(weight, info_.dtype), epilogue, method_for(key))) table_.reject(key);
+}
+
+void CudaOps::add_norm(const Step& step, const AddNormArgs& args) { norm_for(step, args, {}); }
+
+void CudaOps::linear(const LinearArgs& args) { project(args, false); }
+
+void CudaOps::norm_linear(const Step& step, const AddNormArgs& norm, const LinearArgs& projection) {
+  norm_for(step, norm, projection.weight.shape);
+  linear(projection);
+}
+
+// In FP8, the kernel that rounds the second product's input can apply the first's bias and activation too.
+// Attention runs before that kernel, so its columns must need neither.
+void CudaOps::norm_mlp(const Step& step, const NormMlpArgs& args) {
+  const LinearArgs& up = args.up;
+  const bool attention_needs_bias = args.attention && up.bias != nullptr && up.bias_from < up.activation_from;
+  norm_for(step, args.norm, up.weight.shape);
+  project(up, up.weight.shape.quantization == Quantization::Fp8 && !attention_needs_bias &&
+                  use(kFusedFp8Rounding));
+  if (args.attention) attention(step, *args.attention);
+  linear(args.down);
+}
+
+// The norm before a product by `weight`. If that takes FP8 inputs, the norm's kernel writes them too.
+void CudaOps::norm_for(const Step& step, const AddNormArgs& norm, const MatrixShape& weight) {
+  executor_.enqueue("add_norm", [&] {
+    Fp8Rows fp8_copy;
+    if (weight.quantization == Quantization::Fp8 && use(kFusedFp8Rounding)) {
+      fp8_copy = gemm_.take_fp8_inputs(norm.out, weights_of({nullptr, weight}, info_.dtype),
+                                       method_for({row_bucket(norm.out.rows), weight}));
+    }
+    add_norm_rows(context_.queue(), step, norm, fp8_copy);
+  });
+}
+
+void CudaOps::project(const LinearArgs& args, bool epilogue_may_wait) {
+  if (args.in.rows == 0) return;
+  executor_.enqueue("linear", [&] {
+    const bool sums = args.reduce && context_.ranks() > 1;
+    if (sums && context_.collectives()->uses_nccl() && args.in.rows >= 2 * kLeastOverlapRows &&
+        use(kOverlappedSums)) {
+      return multiply_while_summing(args);
+    }
+    multiply(args.in, args.weight,
+             {args.bias, args.activation, args.activation_from, args.out, args.bias_from, epilogue_may_wait});
+    if (sums) sum_over_ranks(context_.queue(), args.out);
+  });
+}
+
+// Each piece's sum runs on a second stream while the next piece is multiplied.
+void CudaOps::multiply_while_summing(const LinearArgs& args) {
+  const auto follow = [](cudaStream_t waiter, const Event& event, cudaStream_t leader) {
+    record(event, leader);
+    check(cudaStreamWaitEvent(waiter, event.get(), 0), "order two streams");
+  };
+  Queue sum_queue = context_.queue();
+  sum_queue.stream = sum_stream_.get();
+  const int64_t pieces = std::min(kMostOverlapPieces, args.in.rows / kLeastOverlapRows);
+  const int64_t piece_rows = round_up(ceil_div(args.in.rows, pieces), 128);
+  for (int64_t first = 0; first < args.in.rows; first += piece_rows) {
+    const int64_t rows = std::min(piece_rows, args.in.rows - first);
+    const Matrix out = args.out.row_range(first, rows);
+    multiply(args.in.row_range(first, rows), args.weight, {.out = out});
+    follow(sum_queue.stream, multiplied_, context_.stream());
+    sum_over_ranks(sum_queue, out);
+  }
+  follow(context_.stream(), summed_, sum_queue.stream);
+}
+
+void CudaOps::attention(const Step& step, const AttentionArgs& args) {
+  const DeviceStep& current = executor_.current_step();
+  executor_.enqueue("attention", [&] {
+    const Queue& queue = context_.queue();
+    const AttentionParams params{step, args, page_layout(info_.kv_type, args.head_dim),
+                                 current.has_long_runs() && !info_.batch_invariant &&
+                                     can_tile(queue, args, info_.kv_type) &&
+                                     use("tensor-core prefill attention")};
+    if (current.has_long_runs()) cache_long_runs(queue, params);
+    if (params.tiled) attend_tiles(queue, params, current.tiles, current.tile_count);
+    if (!params.tiled || current.has_single_tokens) {
+      const bool splits = !info_.batch_invariant && use("splitting a sequence among blocks in attention");
+      attend_split(queue, params, splits ? ceil_div(positions_, kPositionsPerSplit) : 1,
+                   attention_scratch_.get());
+    }
+  });
+}
+
+void CudaOps::selective_scan(const Step& step, const SelectiveScanArgs& args) {
+  const DeviceStep& current = executor_.current_step();
+  executor_.enqueue("selective_scan", [&] {
+    if (!current.has_long_runs() && !info_.batch_invariant && use("the fused Mamba state update")) {
+      return update_channels(context_.queue(), step, args, weights_of(args.dt_weight, info_.dtype));
+    }
+    multiply(args.dt_low, args.dt_weight, {.out = args.out});
+    scan_channels(context_.queue(), step, args);
+  });
+}
+
+void CudaOps::ssd_scan(const Step& step, const SsdScanArgs& args) {
+  const DeviceStep& current = executor_.current_step();
+  executor_.enqueue("ssd_scan", [&] {
+    const Queue& queue = context_.queue();
+    const bool chunked = current.has_long_runs() && !info_.batch_invariant && can_chunk(queue, args) &&
+                         use("the tensor-core Mamba-2 scan");
+    if (chunked) scan_head_chunks(queue, step, args);
+    if (!chunked || current.has_single_tokens) scan_heads(queue, step, args, chunked);
+  });
+}
+
+void CudaOps::group_norm(const GroupNormArgs& args) {
+  executor_.enqueue("group_norm", [&] {
+    const Queue& queue = context_.queue();
+    if (args.scope != GroupNormScope::AllRanks || context_.ranks() == 1) {
+      return group_norm_rows(queue, args, GroupNormPass::Both);
+    }
+    group_norm_rows(queue, args, GroupNormPass::Measure);
+    sum_over_ranks(queue, args.sums);
+    group_norm_rows(queue, args, GroupNormPass::Apply);
+  });
+}
+
+void CudaOps::causal_conv(const Step& step, const ConvArgs& args) {
+  executor_.enqueue("causal_conv", [&] { convolve(context_.queue(), step, args); });
+}
+
+void CudaOps::gather_rows(const Step& step, const GatherArgs& args) {
+  executor_.enqueue("gather_rows", [&] {
+    copy_rows(context_.queue(), args.in, step.output_rows, args.out.first_rows(step.outputs));
+  });
+}
+
+}  // namespace lockstep::cuda

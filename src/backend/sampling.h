@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/matrix.h"
+
+// Turning logits into tokens. The engine reduces penalties, biases and word lists to sparse edits, so a
+// back end keeps no history.
+namespace lockstep {
+
+inline constexpr int kMaxAlternatives = 128;
+
+// value = (value < 0 ? value * penalty : value / penalty) + bias. A bias of -infinity bans the token.
+struct LogitEdit {
+  int32_t token = 0;
+  float penalty = 1;
+  float bias = 0;
+};
+
+enum class SampleKind : int32_t {
+  // Edits the logits. At temperature 0 takes the largest. Otherwise z = edited / temperature is filtered by
+  // top_k (keeps z >= the k-th largest), then top_p (keeps a token if the survivors with a larger z hold less
+  // than top_p of the survivors' probability), then min_p (keeps z >= max z + ln(min_p)); the result has
+  // the largest z + gumbel(token_bits(seed, sample, position, token / 4).word[token % 4]).
+  Draw,
+  // The result is `token`.
+  Score,
+  // For beam search: edits the log-probabilities, and ranks the alternatives by that score. The result is
+  // the first of them.
+  Rank,
+};
+
+// What to take from one row of logits.
+struct SampleRequest {
+  uint64_t seed = 0;
+  SampleKind kind = SampleKind::Draw;
+  int32_t row = 0;  // Of the logits. Requests may share a row.
+  int32_t token = 0;
+  uint32_t sample = 0;    // Which of the n samples of a prompt.
+  uint32_t position = 0;  // Of the token to be drawn, in its sequence.
+  float temperature = 0;
+  int32_t top_k = 0;  // 0 keeps all.
+  float top_p = 1;    // In (0, 1].
+  float min_p = 0;
+  int32_t first_edit = 0;  // In SampleBatch::edits. Its edits have distinct, ascending tokens.
+  int32_t edit_count = 0;
+  int32_t alternatives = 0;  // How many of the best to report: at most kMaxAlternatives and the vocabulary.
+};
+
+struct SampleBatch {
+  std::vector<SampleRequest> requests;
+  std::vector<LogitEdit> edits;
+};
+
+// Among equals, the lowest token id always comes first.
+struct Candidate {
+  int32_t token = 0;
+  float logprob = 0;  // The model's own: before edits, temperature and filters.
+  float score = 0;    // For SampleKind::Rank, the edited log-probability; otherwise `logprob`.
+};
+
+// In Candidate::token, where a request has no answer. As a sampled_token() both stand for token 0.
+inline constexpr int32_t kNonFiniteLogits = -1;  // The row holds a NaN or an infinity.
+inline constexpr int32_t kAllBanned = -2;
+
+struct SampleResults {
+  std::vector<Candidate> winners;  // One per request.
+  // Each request's alternatives in turn, best first; arbitrary for a request that has no answer.
+  std::vector<Candidate> alternatives;
+};
+
+class Sampler {
+ public:
+  virtual ~Sampler() = default;
+
+  // Starts sampling from fp32 `logits`, which hold this rank's columns, split_evenly(vocab, ranks, rank), and
+  // are left unchanged. At most two calls may await collect(), which returns the older's, on every rank.
+  virtual void sample(const Matrix& logits, const SampleBatch& batch) = 0;
+  virtual void collect(SampleResults& results) = 0;
+};
+
+}  // namespace lockstep

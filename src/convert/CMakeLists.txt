@@ -1,0 +1,1 @@
+lockstep_library(convert SOURCES convert.cpp staging.cpp PUBLIC lockstep_models)

@@ -1,0 +1,88 @@
+#include "engine/decoding/generation.h"
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+constexpr const char* kNothingAllowed =
+    "bad_words, no_repeat_ngram_size and min_tokens together ban every token";
+
+}  // namespace
+
+std::unique_ptr<Generation> Generation::start(const Setting& setting, Request request, OnText on_text) {
+  if (request.decoding.beam_width > 1 && request.decoding.max_tokens > 0) {
+    return start_beam_search(setting, std::move(request));
+  }
+  return start_sampling(setting, std::move(request), std::move(on_text));
+}
+
+Generation::Generation(const Setting& setting, Request request)
+    : setting_(setting), request_(std::move(request)), start_(setting_.context, request_) {
+  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && request_.prompt.size() > 1) {
+    SharedVector<int32_t> scored = start_.history();
+    scored.truncate(scored.size() - 1);
+    scorer_ = setting_.scheduler.add(std::move(scored), setting_.id, 0);
+  }
+}
+
+Scheduler::Handle Generation::add_sequence(int32_t index, int32_t batch_slots) {
+  const int32_t first_output = index == 0 && decoding().prompt_logprobs ? 0 : request_.prompt.size() - 1;
+  Scheduler::Handle sequence =
+      setting_.scheduler.add(start_.history(), setting_.id, first_output, batch_slots);
+  sequence->index = index;
+  return sequence;
+}
+
+void Generation::add_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
+                             StepSamples& step) {
+  std::vector<LogitEdit>& edits = step.batch.edits;
+  request.first_edit = static_cast<int32_t>(edits.size());
+  if (edited != nullptr) edited->add_edits(edits);
+  request.edit_count = static_cast<int32_t>(edits.size()) - request.first_edit;
+  step.batch.requests.push_back(request);
+  step.owners.push_back(owner);
+}
+
+int32_t Generation::alternative_count(int64_t wanted) const {
+  return std::min(wanted, setting_.context.vocab);
+}
+
+void Generation::request_samples(const Scheduler::Output& output, int32_t row, StepSamples& step) {
+  if (output.position + 1 >= std::ssize(request_.prompt)) return request_next(output, row, step);
+  add_request({.kind = SampleKind::Score,
+               .row = row,
+               .token = request_.prompt[output.position + 1],
+               .alternatives = alternative_count(*decoding().prompt_logprobs)},
+              {output.request, output.index, SampleOwner::Purpose::PromptScore}, nullptr, step);
+}
+
+void Generation::answer(const SampleOwner& owner, const Candidate& result,
+                        std::span<const Candidate> alternatives) {
+  if (result.token == kNonFiniteLogits) {
+    result_.error =
+        "the model gave logits that are not finite. In fp16 an activation may have passed 65504: try --dtype "
+        "bf16 --kv-dtype bf16, or --dtype fp32. Otherwise check the checkpoint's weights";
+  } else if (owner.purpose == SampleOwner::Purpose::PromptScore) {
+    result_.prompt_scores.push_back({result.logprob, {alternatives.begin(), alternatives.end()}});
+  } else if (result.token == kAllBanned && decoding().beam_width == 1) {
+    result_.error = kNothingAllowed;
+  } else {
+    answer_next(owner, result, alternatives);
+  }
+}
+
+bool Generation::done() const {
+  const bool scored =
+      !decoding().prompt_logprobs || result_.prompt_scores.size() + 1 == request_.prompt.size();
+  return !result_.error.empty() || (scored && unfinished_sequences() == 0);
+}
+
+Result Generation::take_result() {
+  if (!result_.error.empty()) return {.error = result_.error};
+  result_.completions = take_completions();
+  if (result_.completions.empty()) return {.error = kNothingAllowed};  // Every beam met a dead end.
+  return std::move(result_);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,159 @@
+#include "engine/decoding/hypothesis.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+bool has_penalty(const Decoding& d) {
+  return d.repetition_penalty != 1 || d.presence_penalty != 0 || d.frequency_penalty != 0;
+}
+
+bool contains(const Tokens& tokens, int32_t token) {
+  return std::ranges::find(tokens, token) != tokens.end();
+}
+
+LogitEdit ban(int32_t token) { return {token, 1, -INFINITY}; }
+
+// Leaves one edit per token from `first` on, in ascending order.
+void merge_edits(std::vector<LogitEdit>& edits, size_t first) {
+  const auto begin = edits.begin() + first;
+  if (!std::ranges::is_sorted(begin, edits.end(), {}, &LogitEdit::token)) {
+    std::ranges::stable_sort(begin, edits.end(), {}, &LogitEdit::token);
+  }
+  size_t kept = first;
+  for (size_t i = first; i < edits.size(); ++i) {
+    if (kept > first && edits[kept - 1].token == edits[i].token) {
+      edits[kept - 1].penalty *= edits[i].penalty;
+      edits[kept - 1].bias += edits[i].bias;
+    } else {
+      edits[kept++] = edits[i];
+    }
+  }
+  edits.resize(kept);
+}
+
+}  // namespace
+
+bool ends_with(const History& history, std::span<const int32_t> phrase) {
+  int64_t position = history.size() - std::ssize(phrase);
+  return position >= 0 &&
+         std::ranges::all_of(phrase, [&](int32_t token) { return history[position++] == token; });
+}
+
+Hypothesis::Hypothesis(const DecodingContext& context, const Request& request)
+    : context_(&context), request_(&request), finished_(request.decoding.max_tokens == 0) {
+  const Decoding& d = request.decoding;
+  history_.append(request.prompt);
+  if (d.no_repeat_ngram_size > 0) {
+    ngrams_.emplace(d.no_repeat_ngram_size, history_.size() + d.max_tokens).catch_up(history_);
+  }
+  if (d.repetition_penalty == 1) return;
+  Tokens sorted = request.prompt;
+  std::ranges::sort(sorted);
+  for (const int32_t token : sorted) {
+    if (seen_.empty() || seen_.back().token != token) seen_.push_back({token, 0});
+  }
+}
+
+void Hypothesis::add_edits(std::vector<LogitEdit>& edits) const {
+  const Decoding& d = request_->decoding;
+  const size_t first = edits.size();
+  for (const Occurrences& seen : seen_) {
+    const float presence = seen.generated > 0 ? d.presence_penalty : 0;
+    edits.push_back({seen.token, d.repetition_penalty, -presence - d.frequency_penalty * seen.generated});
+  }
+  for (const auto& [token, bias] : d.logit_bias) edits.push_back({token, 1, bias});
+  for (const std::span phrase : d.bad_phrases) {
+    if (ends_with(history_, phrase.first(phrase.size() - 1))) edits.push_back(ban(phrase.back()));
+  }
+  if (ngrams_) {
+    for (const int32_t token : ngrams_->followers(history_)) edits.push_back(ban(token));
+  }
+  if (length() < d.min_tokens) {
+    for (const int32_t token : d.stop_token_ids) edits.push_back(ban(token));
+    for (const int32_t token : context_->end_tokens) {
+      if (!d.ignore_eos && token >= 0 && token < context_->vocab) edits.push_back(ban(token));
+    }
+  }
+  if (context_->rules != nullptr) context_->rules->add_edits(history_, edits);
+  merge_edits(edits, first);
+}
+
+bool Hypothesis::is_stop_token(int32_t token) const {
+  const Decoding& d = request_->decoding;
+  return contains(d.stop_token_ids, token) || (!d.ignore_eos && contains(context_->end_tokens, token));
+}
+
+std::string Hypothesis::text_from(int64_t begin) const {
+  std::string text;
+  text_.copy_to(text, begin, text_.size());
+  return text;
+}
+
+// Cuts the text before the stop string that begins first, if there is one. The text before byte `unsearched`
+// is known to hold none, though one may begin there.
+bool Hypothesis::cut_at_stop_string(int64_t unsearched) {
+  int64_t cut = text_.size();
+  for (const std::string& stop : request_->decoding.stop) {
+    const int64_t begin = std::max<int64_t>(0, unsearched - (std::ssize(stop) - 1));
+    const size_t found = text_from(begin).find(stop);
+    if (found != std::string::npos) cut = std::min<int64_t>(cut, begin + found);
+  }
+  if (cut == text_.size()) return false;
+  text_.truncate(cut);
+  return true;
+}
+
+void Hypothesis::append(const Candidate& chosen, std::span<const Candidate> alternatives) {
+  const Decoding& d = request_->decoding;
+  history_.push_back(chosen.token);
+  if (ngrams_) ngrams_->catch_up(history_);
+  if (d.logprobs) scores_.push_back({chosen.logprob, {alternatives.begin(), alternatives.end()}});
+  if (has_penalty(d)) {
+    auto seen = std::ranges::lower_bound(seen_, chosen.token, {}, &Occurrences::token);
+    if (seen == seen_.end() || seen->token != chosen.token) seen = seen_.insert(seen, {chosen.token, 0});
+    ++seen->generated;
+  }
+
+  const bool end_token = is_stop_token(chosen.token);
+  bool cut = false;
+  if (!end_token && context_->tokenizer != nullptr) {
+    const int64_t searched = text_.size();
+    std::string characters;
+    utf8_.append(context_->tokenizer->bytes_of(chosen.token), characters);
+    text_.append(characters);
+    cut = length() >= d.min_tokens && cut_at_stop_string(searched);
+  }
+  stopped_ = end_token || cut || (context_->rules != nullptr && context_->rules->stops(history_));
+  finished_ = stopped_ || length() == d.max_tokens;
+  if (finished_ && !cut) {
+    std::string held_back;
+    utf8_.finish(held_back);
+    text_.append(held_back);
+  }
+}
+
+std::string Hypothesis::final_text_from(int64_t begin) const {
+  std::string text = text_from(begin);
+  if (finished_) return text;
+  size_t held = 0;
+  for (const std::string_view stop : request_->decoding.stop) {
+    for (size_t size = std::min(stop.size() - 1, text.size()); size > held; --size) {
+      if (text.ends_with(stop.substr(0, size))) held = size;
+    }
+  }
+  text.resize(text.size() - held);
+  return text;
+}
+
+Completion Hypothesis::completion() const {
+  Completion completion{.text = text_from(0),
+                        .finish_reason = stopped_ ? FinishReason::Stop : FinishReason::Length};
+  history_.copy_to(completion.tokens, std::ssize(request_->prompt), history_.size());
+  scores_.copy_to(completion.scores, 0, scores_.size());
+  return completion;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <span>
+
+#include "core/shared_vector.h"
+#include "engine/decoding/ngram_index.h"
+#include "engine/decoding/request.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+// A prompt, then what was generated.
+using History = SharedVector<int32_t>;
+
+bool ends_with(const History& history, std::span<const int32_t> phrase);
+
+// Rules that a program applies to all its requests, beyond what their fields can say.
+class ExtraRules {
+ public:
+  virtual ~ExtraRules() = default;
+
+  // For the next token. Edits of one token combine: penalties multiply, and biases add.
+  virtual void add_edits(const History& history, std::vector<LogitEdit>& edits) const = 0;
+  // Whether the output ends with the latest token, which stays in it.
+  virtual bool stops(const History& history) const = 0;
+};
+
+// What decoding needs to know of the model and the program.
+struct DecodingContext {
+  int64_t vocab = 0;
+  Tokens end_tokens;
+  const Tokenizer* tokenizer = nullptr;
+  const ExtraRules* rules = nullptr;
+};
+
+// One continuation of a prompt as it grows: what may come next, and whether it has ended. Copies share the
+// request and the context, which must outlive them. A copy costs no more for a longer continuation.
+class Hypothesis {
+ public:
+  Hypothesis(const DecodingContext& context, const Request& request);
+
+  // Adds the penalties, biases and bans for the next token.
+  void add_edits(std::vector<LogitEdit>& edits) const;
+
+  void append(const Candidate& chosen, std::span<const Candidate> alternatives);
+  bool finished() const { return finished_; }
+  const History& history() const { return history_; }
+  int64_t length() const { return history_.size() - std::ssize(request_->prompt); }  // Of the output.
+  // The text from byte `begin` on, less any end that could be the start of a stop string.
+  std::string final_text_from(int64_t begin) const;
+  Completion completion() const;
+
+ private:
+  struct Occurrences {
+    int32_t token = 0;
+    int32_t generated = 0;  // 0 for a token that is only in the prompt.
+  };
+
+  bool is_stop_token(int32_t token) const;
+  std::string text_from(int64_t begin) const;
+  bool cut_at_stop_string(int64_t unsearched);
+
+  const DecodingContext* context_;
+  const Request* request_;
+  History history_;
+  SharedVector<ScoredToken> scores_;
+  SharedVector<char> text_;
+  Utf8Stream utf8_;
+  std::vector<Occurrences> seen_;     // Sorted by token. Kept only for penalties.
+  std::optional<NgramIndex> ngrams_;  // Kept only for no_repeat_ngram_size.
+  bool stopped_ = false;              // By something other than max_tokens.
+  bool finished_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,89 @@
+#include <algorithm>
+
+#include "engine/decoding/generation.h"
+
+namespace lockstep {
+namespace {
+
+// Below this, logits divided by the temperature could overflow, and the draw is the largest anyway.
+constexpr float kColdestTemperature = 1e-5;
+
+// The request's n samples, greedy or drawn. They share their prompt through the prefix cache.
+class Sampling final : public Generation {
+ public:
+  Sampling(const Setting& setting, Request request, OnText on_text)
+      : Generation(setting, std::move(request)), on_text_(std::move(on_text)) {
+    samples_.reserve(decoding().n);
+    for (int32_t index = 0; index < decoding().n; ++index) {
+      samples_.push_back({start_, start_.finished() ? Scheduler::Handle() : add_sequence(index, 1)});
+    }
+    unfinished_ = start_.finished() ? 0 : decoding().n;
+  }
+
+  int64_t unfinished_sequences() const override { return unfinished_; }
+
+ private:
+  struct Sample {
+    Hypothesis hypothesis;
+    Scheduler::Handle sequence;  // Null once finished.
+  };
+
+  void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) override {
+    auto& [hypothesis, sequence] = samples_[output.index];
+    if (!sequence) return;  // The step ran ahead, and the token before this row turned out to be the last.
+    const Decoding& d = decoding();
+    const bool greedy = d.temperature < kColdestTemperature || d.top_k == 1 || d.top_p == 0;
+    add_request({.seed = d.seed,
+                 .row = row,
+                 .sample = static_cast<uint32_t>(output.index),
+                 .position = static_cast<uint32_t>(output.position + 1),
+                 .temperature = greedy ? 0 : d.temperature,
+                 .top_k = greedy || d.top_k >= setting_.context.vocab ? 0 : static_cast<int32_t>(d.top_k),
+                 .top_p = greedy ? 1 : d.top_p,
+                 .min_p = d.min_p,
+                 .alternatives = alternative_count(d.logprobs.value_or(0))},
+                {output.request, output.index}, &hypothesis, step);
+    // A placeholder gives the sequence work for the next step. The answer replaces it.
+    if (step.next_may_run_ahead && hypothesis.length() + 1 < d.max_tokens)
+      sequence->tokens.push_back(sampled_token(step.batch.requests.size() - 1));
+  }
+
+  void answer_next(const SampleOwner& owner, const Candidate& result,
+                   std::span<const Candidate> alternatives) override {
+    auto& [hypothesis, sequence] = samples_[owner.index];
+    const int64_t position = std::ssize(request_.prompt) + hypothesis.length();
+    if (position == sequence->length()) sequence->tokens.push_back({});
+    sequence->tokens.set(position, result.token);
+    hypothesis.append(result, alternatives);
+    if (on_text_ && owner.index == 0) {
+      const std::string text = hypothesis.final_text_from(streamed_bytes_);
+      if (!text.empty()) on_text_(text);
+      streamed_bytes_ += std::ssize(text);
+    }
+    if (hypothesis.finished()) {
+      sequence.reset();
+      --unfinished_;
+    }
+  }
+
+  std::vector<Completion> take_completions() override {
+    std::vector<Completion> completions;
+    completions.reserve(samples_.size());
+    for (const Sample& sample : samples_) completions.push_back(sample.hypothesis.completion());
+    return completions;
+  }
+
+  std::vector<Sample> samples_;
+  int64_t unfinished_ = 0;
+  OnText on_text_;
+  int64_t streamed_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Generation> start_sampling(const Generation::Setting& setting, Request request,
+                                           Generation::OnText on_text) {
+  return std::make_unique<Sampling>(setting, std::move(request), std::move(on_text));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <cmath>
+
+#include "engine/gpu_check/comparison.h"
+#include "engine/gpu_check/operands.h"
+#include "engine/gpu_check/trials.h"
+
+namespace lockstep {
+namespace {
+
+// With several ranks, the later ones make the GPUs gather whole rows.
+constexpr SampleRequest kForms[] = {{.alternatives = 5},
+                                    {.kind = SampleKind::Score},
+                                    {.temperature = 1},
+                                    {.temperature = 2, .top_k = 40, .top_p = 0.9F},
+                                    {.temperature = 1, .top_p = 0.5F},
+                                    {.temperature = 2, .min_p = 0.3F},
+                                    {.kind = SampleKind::Rank, .alternatives = 4}};
+
+// No two are close, so rounding cannot reorder them: only by a chance of about one in a million can it change
+// a draw, and the draws are the same on every machine.
+Floats distinct_logits(int64_t vocab, RandomValues& random) {
+  Floats logits(vocab);
+  for (int64_t i = 0; i < vocab; ++i) {
+    logits[i] = 8 - 1.5F * std::log(static_cast<float>(i + 1));
+    std::swap(logits[i], logits[random.below(i + 1)]);
+  }
+  return logits;
+}
+
+std::vector<Candidate> sample(Backend& backend, const Matrix& logits, const SampleBatch& batch) {
+  SampleResults results;
+  backend.sampler().sample(logits, batch);
+  backend.sampler().collect(results);
+  results.winners.insert(results.winners.end(), results.alternatives.begin(), results.alternatives.end());
+  return results.winners;
+}
+
+}  // namespace
+
+double try_sampling(const TrialSetting& setting) {
+  const int64_t vocab = setting.workload.vocab;
+  const Workload workload{.limits = {.rows = 1, .runs = 1, .outputs = 1, .samples = 2, .positions = 2},
+                          .vocab = vocab};
+  setting.gpu.prepare(workload);
+  setting.cpu.prepare(workload);
+  RandomValues random(0);
+  const Floats logits = distinct_logits(vocab, random);
+  const Range own = split_evenly(vocab, setting.ranks.size(), setting.ranks.rank());
+  const auto upload = [&](TrialMemory& memory) {
+    const Matrix matrix = memory.matrix_like({nullptr, DType::F32, 1, own.size(), round_up(own.size(), 16)});
+    memory.write(matrix, {logits.begin() + own.begin, logits.begin() + own.end});
+    return matrix;
+  };
+  TrialMemory gpu_memory(setting.gpu);
+  TrialMemory cpu_memory(setting.cpu);
+  const Matrix on_gpu = upload(gpu_memory);
+  const Matrix on_cpu = upload(cpu_memory);
+  const auto best = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+
+  Comparison comparison(tolerance_for(DType::F32), setting.ranks);
+  for (SampleRequest plain : kForms) {
+    plain.seed = random.below(1 << 30);
+    plain.token = static_cast<int32_t>(random.below(vocab));
+    plain.alternatives = static_cast<int32_t>(std::min<int64_t>(plain.alternatives, vocab));
+    SampleRequest edited = plain;
+    edited.edit_count = plain.kind == SampleKind::Score ? 0 : 1;
+    const SampleBatch batch{{plain, edited}, {{.token = best, .penalty = 1.3F, .bias = -2.1F}}};
+    const std::vector<Candidate> found = sample(setting.gpu, on_gpu, batch);
+    const std::vector<Candidate> expected = sample(setting.cpu, on_cpu, batch);
+    for (int64_t i = 0; i < std::ssize(expected); ++i) {
+      if (found[i].token != expected[i].token)
+        comparison.note_wrong(
+            fmt::format("token {} was chosen; expected {}", found[i].token, expected[i].token));
+      comparison.compare_row(i, Floats{found[i].logprob, found[i].score},
+                             Floats{expected[i].logprob, expected[i].score});
+    }
+    comparison.end_step(
+        fmt::format("a sample at temperature {} with top_k {}, top_p {}, min_p {} and {} alternatives",
+                    plain.temperature, plain.top_k, plain.top_p, plain.min_p, plain.alternatives));
+  }
+  return comparison.share_of_tolerance();
+}
+
+}  // namespace lockstep

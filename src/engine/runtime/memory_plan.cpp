@@ -1,0 +1,267 @@
+#include "engine/runtime/memory_plan.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "core/resource_limits.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int64_t kLongestRecurrentSequence = 1 << 24;
+constexpr int64_t kShortestUsefulCache = 64;  // Tokens.
+constexpr int64_t kTokensPerStateSlot = 256;  // The least that a hybrid has pages for.
+constexpr int64_t kMostPageEntries = 1 << 18;
+constexpr int64_t kMostIdleTokens = 8192;
+
+int64_t longest_sequence(const PlanQuestion& q) {
+  const int64_t model = q.source.info().max_positions;
+  const int64_t most = model > 0 ? model : kLongestRecurrentSequence;
+  return q.options.max_length > 0 ? std::min(most, q.options.max_length) : most;
+}
+
+StepLimits step_limits(const PlanQuestion& q, int64_t batch, int64_t rows) {
+  const int64_t positions = longest_sequence(q);
+  const int64_t pages = q.source.info().caches[CacheKind::Pages] ? ceil_div(positions, kPageTokens) : 0;
+  // Scoring a prompt takes a row of logits for each token, however small the batch.
+  const int64_t outputs = std::min(rows, std::max<int64_t>(batch, 128));
+  return {.rows = rows,
+          .runs = batch,
+          .outputs = outputs,
+          .samples = 2 * outputs,
+          .positions = positions,
+          .page_entries = std::max(pages, std::min(pages * batch, kMostPageEntries))};
+}
+
+MemoryPlan plan_without_cache(const PlanQuestion& q, const StepLimits& limits, int tensor_rank, int stage) {
+  MemoryPlan plan;
+  plan.layout.rank = tensor_rank;
+  plan.layout.ranks = q.sizes.tensor;
+  plan.layout.stage = stage;
+  plan.layout.stages = q.sizes.stages;
+  const bool asked = q.options.quantization != Quantization::None;
+  plan.layout.quantization = asked ? q.options.quantization : q.source.info().stored_quantization;
+  plan.layout.limits = limits;
+  plan.needs = q.source.needs(q.backend, plan.layout);
+  plan.workspace_bytes = q.backend.workspace_bytes(plan.needs.workload);
+  plan.max_length = limits.positions;
+  plan.scheduler = {.limits = limits,
+                    .cache = {.prefix_reuse = q.options.prefix_reuse},
+                    .micro_batches = q.sizes.stages,
+                    .fixed_batches = q.options.fixed_batches};
+  return plan;
+}
+
+// How many blocks a cache group must have, and how many it could use.
+struct Demand {
+  int64_t least = 0;
+  int64_t most = 0;
+  int64_t idle = 0;  // Of the most, those that would only keep prefixes.
+};
+
+Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind) {
+  if (!q.source.info().caches[kind]) return {};
+  const int64_t reuse = q.options.prefix_reuse ? 1 : 0;
+  const int64_t batch = limits.runs;
+  if (kind == CacheKind::Slots) {
+    const int64_t idle = std::max<int64_t>(4, batch / 2);
+    return {batch + reuse, batch + reuse * idle, idle};
+  }
+  // The scheduler leaves a spare page for each running sequence.
+  const int64_t active = batch * (ceil_div(limits.positions, kPageTokens) + 1);
+  const int64_t idle = std::min(active, kMostIdleTokens / kPageTokens);
+  return {ceil_div(std::min(limits.positions, kShortestUsefulCache), kPageTokens),
+          std::min<int64_t>(active + reuse * idle, INT32_MAX), idle};
+}
+
+// A rank's plan with the least cache that works, and what it has left to enlarge that.
+struct LeastPlan {
+  MemoryPlan plan;
+  int64_t spare_bytes = 0;   // Negative if even that does not fit.
+  int64_t wanted_bytes = 0;  // To give every group the most that it could use.
+
+  double share_met() const { return static_cast<double>(spare_bytes) / std::max<int64_t>(wanted_bytes, 1); }
+};
+
+// All ranks have the same number of blocks, so the one that can afford the fewest decides.
+LeastPlan tightest_rank(const PlanQuestion& q, const StepLimits& limits) {
+  std::optional<LeastPlan> tightest;
+  for (int stage = 0; stage < q.sizes.stages; ++stage) {
+    for (int rank = 0; rank < q.sizes.tensor; ++rank) {
+      LeastPlan least{plan_without_cache(q, limits, rank, stage)};
+      for (const CacheKind kind : kCacheKinds) {
+        const Demand demand = demand_of(q, limits, kind);
+        least.plan.scheduler.cache.groups[kind].blocks = static_cast<int32_t>(demand.least);
+        least.wanted_bytes += (demand.most - demand.least) * least.plan.needs.block_bytes[kind];
+      }
+      least.spare_bytes = q.budget - least.plan.total_bytes();
+      // A stage without any cache wants nothing, and limits no other unless it does not fit.
+      if (least.wanted_bytes == 0 && least.spare_bytes >= 0) least.spare_bytes = INT64_MAX;
+      if (!tightest || least.share_met() < tightest->share_met()) tightest = std::move(least);
+    }
+  }
+  return *tightest;
+}
+
+// Divides the spare bytes so that every group gets the same share of what it could use beyond its least.
+PerCache<GroupSize> divide_memory(const PlanQuestion& q, const LeastPlan& tightest) {
+  PerCache<GroupSize> groups;
+  for (const CacheKind kind : kCacheKinds) {
+    const Demand demand = demand_of(q, tightest.plan.scheduler.limits, kind);
+    int64_t more = demand.most - demand.least;
+    if (tightest.spare_bytes < tightest.wanted_bytes)
+      more = static_cast<int64_t>(__int128_t{more} * tightest.spare_bytes / tightest.wanted_bytes);
+    groups[kind].blocks = static_cast<int32_t>(demand.least + more);
+    // Memory that was all taken at the start may as well keep prefixes. The host's is taken as it is touched.
+    groups[kind].idle_blocks =
+        q.capabilities.own_memory ? groups[kind].blocks : static_cast<int32_t>(demand.idle);
+  }
+  return groups;
+}
+
+int64_t paged_tokens(const MemoryPlan& plan) {
+  return int64_t{plan.scheduler.cache.groups[CacheKind::Pages].blocks} * kPageTokens;
+}
+
+// Whether scratch memory and state slots have left the pages a fair share; if not, smaller steps are the
+// better plan.
+bool is_balanced(const PlanQuestion& q, const MemoryPlan& plan) {
+  const PerCache<bool>& has = q.source.info().caches;
+  if (!has[CacheKind::Pages]) return true;
+  const int64_t for_the_slots = plan.scheduler.limits.runs * std::min(plan.max_length, kTokensPerStateSlot);
+  if (has[CacheKind::Slots] && plan.scheduler.limits.runs > 1 && paged_tokens(plan) < for_the_slots)
+    return false;
+  return paged_tokens(plan) >= plan.max_length || plan.cache_bytes() >= 8 * plan.needs.scratch_bytes;
+}
+
+}  // namespace
+
+int64_t MemoryPlan::cache_bytes() const {
+  int64_t bytes = 0;
+  for (const CacheKind kind : kCacheKinds) bytes += cache_bytes(kind);
+  return bytes;
+}
+
+int64_t free_for_one_rank(const Backend& backend, int64_t sharers) {
+  const int64_t share = backend.memory().free_bytes() / sharers;
+  return backend.info().capabilities.own_memory ? share : std::min(share, reservable_bytes());
+}
+
+int64_t usable_bytes(int64_t free_bytes, const Capabilities& device) {
+  // NCCL, graphs and the driver take memory of their own; on a host, so does everything else.
+  const int64_t reserve =
+      device.own_memory ? free_bytes / 20 + std::min<int64_t>(512 << 20, free_bytes / 4) : free_bytes / 10;
+  return free_bytes - reserve;
+}
+
+std::optional<MemoryPlan> fit_memory(const PlanQuestion& q, int tensor_rank, int stage) {
+  int64_t batch = q.options.max_batch > 0 ? q.options.max_batch : q.capabilities.full_batch;
+  int64_t rows =
+      q.options.step_tokens > 0 ? q.options.step_tokens : std::max(batch, q.capabilities.full_step_tokens);
+  batch = std::min(batch, rows);
+  rows = std::min(rows, batch * longest_sequence(q));
+  for (;;) {
+    const StepLimits limits = step_limits(q, batch, rows);
+    LeastPlan least = tightest_rank(q, limits);
+    MemoryPlan& tightest = least.plan;
+    if (least.spare_bytes >= 0) tightest.scheduler.cache.groups = divide_memory(q, least);
+    if (least.spare_bytes >= 0 && (rows == 1 || is_balanced(q, tightest))) {
+      MemoryPlan plan = plan_without_cache(q, limits, tensor_rank, stage);
+      plan.scheduler.cache = tightest.scheduler.cache;
+      plan.cache_sets_length =
+          q.source.info().caches[CacheKind::Pages] && paged_tokens(plan) < plan.max_length;
+      if (plan.cache_sets_length) plan.max_length = paged_tokens(plan);
+      return plan;
+    }
+    if (rows == 1) return std::nullopt;
+    // Shrink whichever takes more: the batch's state slots, or the step's scratch memory.
+    if (batch > 1 && batch * tightest.needs.block_bytes[CacheKind::Slots] > tightest.needs.scratch_bytes) {
+      batch = batch * 7 / 8;
+    } else {
+      rows /= 2;
+      batch = std::min(batch, rows);
+    }
+  }
+}
+
+bool fits_memory(const PlanQuestion& q) {
+  try {
+    q.source.check_rank_count(q.sizes.tensor);
+    return fit_memory(q, 0, 0).has_value();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+std::string explain_misfit(const PlanQuestion& q) {
+  const MemoryPlan least = tightest_rank(q, step_limits(q, 1, 1)).plan;
+  std::string ways;
+  const auto suggest = [&](const std::string& way) { ways += (ways.empty() ? "" : "; ") + way; };
+
+  PlanQuestion wider = q;
+  for (++wider.sizes.tensor; wider.sizes.tensor <= 64; ++wider.sizes.tensor) {
+    if (!fits_memory(wider)) continue;
+    suggest(fmt::format("{} ranks with this much memory each (mpirun -n {})", wider.sizes.tensor,
+                        wider.sizes.tensor * q.sizes.stages * q.sizes.replicas));
+    break;
+  }
+  // Matrices, which are nearly all of the weights, take half the room in 16 bits.
+  if (q.backend.info().dtype == DType::F32 && least.layout.quantization == Quantization::None &&
+      least.total_bytes() - least.needs.weight_bytes * 49 / 100 <= q.budget) {
+    suggest("--dtype fp16 or bf16");
+  }
+  for (const Quantization quantization : {Quantization::Int8, Quantization::Int4}) {
+    RunOptions smaller = q.options;
+    smaller.quantization = quantization;
+    if (fits_memory({q.source, q.backend, smaller, q.sizes, q.budget, q.capabilities})) {
+      suggest(fmt::format("--quantize {}", name_of(quantization)));
+    }
+  }
+  return fmt::format(
+      "the model does not fit: in {} on {} rank(s), each needs at least {} (weights {}, cache {}, scratch "
+      "{}) "
+      "and may use {}{}. {}",
+      name_of(q.backend.info().dtype), q.sizes.tensor * q.sizes.stages, format_bytes(least.total_bytes()),
+      format_bytes(least.needs.weight_bytes), format_bytes(least.cache_bytes()),
+      format_bytes(least.scratch_bytes()), format_bytes(q.budget),
+      q.budget == q.options.memory_limit ? " (--memory-limit)" : "",
+      ways.empty() ? "No rank count or format would fit it in that much" : "What would fit: " + ways);
+}
+
+MemoryPlan agree_on_memory(World& world, RankLayout& layout, const ModelSource& source,
+                           const Backend& backend, const RunOptions& options,
+                           const std::function<void(const std::string&)>& report) {
+  const std::vector<std::string> pools = world.all().all_gather(backend.memory().pool());
+  const int64_t my_free = free_for_one_rank(backend, std::ranges::count(pools, pools[world.rank()]));
+  std::vector<int64_t> free(world.size());
+  world.all().all_gather(&my_free, free.data(), sizeof(my_free));
+  int64_t budget = usable_bytes(std::ranges::min(free), backend.info().capabilities);
+  if (options.memory_limit > budget) {
+    report(fmt::format(
+        "--memory-limit is {}, but each rank can use only {}, which leaves a reserve of the {} free",
+        format_bytes(options.memory_limit), format_bytes(budget), format_bytes(std::ranges::min(free))));
+  } else if (options.memory_limit > 0) {
+    budget = options.memory_limit;
+  }
+
+  const PlanQuestion question{source, backend, options, layout.sizes(), budget};
+  const std::optional<MemoryPlan> plan =
+      fit_memory(question, layout.tensor().rank(), layout.pipeline().rank());
+  if (!plan) throw Error(explain_misfit(question));
+
+  const std::string mine =
+      fmt::format("memory plan, rank {}: weights {}, cache {}, scratch {}; {} free before loading",
+                  world.rank(), format_bytes(plan->needs.weight_bytes), format_bytes(plan->cache_bytes()),
+                  format_bytes(plan->scratch_bytes()), format_bytes(my_free));
+  for (const std::string& line : world.all().all_gather(mine)) report(line);
+  report(fmt::format("up to {} sequences in flight and {} tokens a step", plan->scheduler.limits.runs,
+                     plan->scheduler.limits.rows));
+  if (plan->cache_sets_length) {
+    log::warn("the cache holds {} tokens, fewer than the model's {}; longer requests will get an error",
+              plan->max_length, plan->scheduler.limits.positions);
+  }
+  return *plan;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,152 @@
+#include "engine/runtime/session.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "checkpoint/hub.h"
+#include "checkpoint/tokenizer_files.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "engine/gpu_check/gpu_check.h"
+#include "engine/runtime/device.h"
+#include "engine/runtime/profile.h"
+#include "models/loading/given_tokenizer.h"
+
+namespace lockstep {
+namespace {
+
+// Collective. Rank 0 alone calls `find`.
+std::filesystem::path find_once(World& world, const std::function<std::filesystem::path()>& find) {
+  std::string folder;
+  world.on_first_rank([&] { folder = find().string(); });
+  world.all().broadcast(folder);
+  return folder;
+}
+
+bool has_tokenizer_files(const std::filesystem::path& folder) {
+  return std::ranges::any_of(kTokenizerFiles,
+                             [&](const std::string& name) { return std::filesystem::exists(folder / name); });
+}
+
+// Collective. The folder with the tokenizer, or empty if there is none.
+std::filesystem::path find_tokenizer(World& world, const RunOptions& options, const ModelSource& source) {
+  if (!options.tokenizer.empty()) {
+    const std::string revision = options.tokenizer == options.model ? options.revision : "";
+    return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
+  }
+  const std::string name = source.default_tokenizer();
+  if (name.empty() || has_tokenizer_files(source.folder())) return source.folder();
+  return find_once(world, [&] {
+    try {
+      log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
+      return resolve_model(name, Fetch::Tokenizer);
+    } catch (const Error& error) {
+      log::warn("going on without a tokenizer, so prompts must be token ids: {}", error.what());
+      return std::filesystem::path();
+    }
+  });
+}
+
+std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& options, int tensor_ranks) {
+  const OpenOptions how{.ranks = tensor_ranks, .fallback_config = options.fallback_config};
+  const auto find = [&] {
+    std::filesystem::path folder = resolve_model(options.model, Fetch::Model, options.revision);
+    require_one_model(folder, how);
+    return folder;
+  };
+  return open_model(find_once(world, find), how);
+}
+
+// Collective. Rank 0 decides, since a launcher may not pass the variable to other hosts.
+bool wants_gpu_check(World& world) {
+  const char* variable = std::getenv("LOCKSTEP_GPU_CHECK");
+  std::string setting = variable != nullptr ? variable : "";
+  world.all().broadcast(setting);
+  if (setting != "0") return true;
+  log::warn(
+      "LOCKSTEP_GPU_CHECK=0: this GPU is not checked, and kernels that failed an earlier check are used");
+  return false;
+}
+
+}  // namespace
+
+std::unique_ptr<ModelSource> open_source(World& world, const RunOptions& options, int tensor_ranks) {
+  std::unique_ptr<ModelSource> source = options.preset.empty()
+                                            ? open_named_model(world, options, tensor_ranks)
+                                            : open_preset(options.preset, options.preset_layers);
+  source->check_rank_count(tensor_ranks);
+  if (options.stages > source->info().layers) {
+    fail("--pp {} is more stages than the model's {} layers", options.stages, source->info().layers);
+  }
+  return source;
+}
+
+Session::Session(World& world, RunOptions options)
+    : world_(world),
+      options_(std::move(options)),
+      layout_(world, layout_sizes(world.size(), options_.tensor_ranks, options_.stages, options_.replicas)) {
+  world.watchdog().set_limit(options_.watchdog_seconds);
+  source_ = open_source(world, options_, layout_.sizes().tensor);
+  if (options_.load_tokenizer) tokenizer_folder_ = find_tokenizer(world, options_, *source_);
+  if (layout_.leads() && !tokenizer_folder_.empty()) {
+    tokenizer_ = options_.tokenizer.empty()
+                     ? load_tokenizer(tokenizer_folder_, info().family)
+                     : load_given_tokenizer(options_.tokenizer, tokenizer_folder_, source_->folder(), info());
+  }
+  world.all().barrier("the other ranks to open the checkpoint");
+  backend_ = open_device(world, options_, info().stored_dtype);
+}
+
+Session::~Session() = default;
+
+const MemoryPlan& Session::memory_plan() {
+  const auto report = [](const std::string& line) { log::info("{}", line); };
+  if (!plan_) plan_ = agree_on_memory(world_, layout_, *source_, *backend_, options_, report);
+  return *plan_;
+}
+
+RequestLimits Session::request_limits() {
+  const MemoryPlan& plan = memory_plan();
+  return {info().vocab, plan.max_length, plan.cache_sets_length, tokenizer_ != nullptr};
+}
+
+void Session::load() {
+  if (!options_.gemm_profile.empty()) use_profile(world_, options_.gemm_profile, *backend_);
+  const MemoryPlan& plan = memory_plan();
+  log::info("weights: {}, stored as {}; run as {}, quantization {}, cache {}",
+            options_.preset.empty() ? source_->folder().string() : "random", name_of(info().stored_dtype),
+            name_of(backend_->info().dtype), name_of(plan.layout.quantization),
+            info().caches[CacheKind::Pages] ? name_of(backend_->info().kv_type) : "fp32");
+  if (backend_->info().capabilities.has_variants && wants_gpu_check(world_))
+    check_gpu(world_, layout_, *backend_, {*source_, plan.layout, options_});
+  const double start = now_seconds();
+  {
+    const Watchdog::Wait waiting(world_.watchdog(), "the devices to connect");
+    backend_->join(layout_.tensor());
+    backend_->prepare(plan.needs.workload);
+  }
+  runner_ = std::make_unique<Runner>(world_.watchdog(), layout_, *backend_,
+                                     source_->load(*backend_, plan.layout), plan);
+  backend_->executor().synchronize();
+  world_.all().barrier("the other ranks to load their weights");
+  log::info("loaded {} ({:.4g} million parameters) in {}", info().family, info().parameters / 1e6,
+            format_duration(now_seconds() - start));
+}
+
+void Session::run(const std::function<void(Engine&)>& lead) {
+  load();
+  if (layout_.leads()) {
+    Engine engine(*runner_, plan_->scheduler, info(), request_limits(), tokenizer_.get());
+    lead(engine);
+    while (!engine.idle()) engine.step();
+    runner_->stop();
+  } else {
+    runner_->serve();
+  }
+  const Watchdog::Wait waiting(world_.watchdog(), "the device to finish");
+  backend_->executor().synchronize();
+  if (!options_.gemm_profile.empty())
+    report_profile_use(options_.gemm_profile, backend_->tuner().gemm_table());
+}
+
+}  // namespace lockstep

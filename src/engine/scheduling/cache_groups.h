@@ -1,0 +1,73 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/scheduling/forward_order.h"
+#include "engine/scheduling/sequence.h"
+
+namespace lockstep {
+
+struct GroupSize {
+  // Pages: enough for the longest sequence. State slots: one for each batch slot, and with prefix reuse at
+  // least one more. 0 for a group that the model does not have.
+  int32_t blocks = 0;
+  int32_t idle_blocks = 0;  // How many may be kept only in the hope of reuse.
+};
+
+// How many prompts have begun with each prefix. It is a fixed table, in which a new prefix may take an old
+// one's place. A wrong count costs time, never a result.
+class PrefixCounts {
+ public:
+  explicit PrefixCounts(size_t entries) : entries_(entries) {}
+
+  uint32_t of(const PrefixKey& key) const;
+  void add(const PrefixKey& key);
+
+ private:
+  struct Entry {
+    uint32_t tag = 0;
+    uint32_t count = 0;
+  };
+  std::vector<Entry> entries_;
+};
+
+// The blocks of one kind of cache, and how sequences share them. SequenceCache says what each call means, and
+// makes it on all groups together. `reused` counts the prefixes that a sequence takes from the cache.
+class CacheGroup {
+ public:
+  struct Setting {
+    CacheKind kind;
+    GroupSize size;
+    const PrefixCounts& counts;
+    std::vector<BlockCopy>& copies;  // The group adds those that the next step must make.
+  };
+  static std::unique_ptr<CacheGroup> make(const Setting& setting);
+  virtual ~CacheGroup() = default;
+
+  // The largest `reused`, up to `most`, that this group can serve.
+  virtual int32_t reusable(const Sequence& sequence, int32_t most) const = 0;
+  virtual bool can_admit(const Sequence& sequence, int32_t reused, int32_t running) const = 0;
+  virtual void admit(Sequence& sequence, int32_t reused) = 0;
+  virtual bool make_room(Sequence& sequence) = 0;
+  virtual int32_t run_limit(const Sequence& sequence) const = 0;
+  virtual int64_t page_entries(const Sequence& sequence) const = 0;
+  virtual void locate(const Sequence& sequence, Run& run, Batch& batch) const = 0;
+  virtual void publish_prefixes(Sequence& sequence) = 0;
+  virtual void fork(const Sequence& parent, Sequence& child) = 0;
+  void release(Sequence& sequence);
+
+  int32_t blocks_in_use() const { return pool_.in_use(); }
+
+ protected:
+  explicit CacheGroup(const Setting& setting)
+      : setting_(setting), pool_(setting.size.blocks, setting.size.idle_blocks) {}
+
+  Holding& held(Sequence& sequence) const { return sequence.held[setting_.kind]; }
+  const Holding& held(const Sequence& sequence) const { return sequence.held[setting_.kind]; }
+  int32_t copy_of(int32_t block);  // A new block, which the next step fills from this one.
+
+  Setting setting_;
+  BlockPool pool_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,168 @@
+#include "engine/scheduling/scheduler.h"
+
+#include <algorithm>
+
+#include "core/units.h"
+
+namespace lockstep {
+
+Scheduler::Scheduler(const SchedulerOptions& options) : options_(options), cache_(options.cache) {}
+
+void Scheduler::Remove::operator()(Sequence* sequence) const {
+  const std::unique_ptr<Sequence> owned(sequence);
+  if (sequence->running) {
+    scheduler->cache_.publish_prefixes(*sequence);  // It may end in the very step that ran its prompt.
+    scheduler->stop(*sequence);
+  } else {
+    scheduler->waiting_.erase(sequence);
+  }
+}
+
+Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output,
+                                 int32_t batch_slots) {
+  Handle sequence(
+      new Sequence{.tokens = std::move(tokens),
+                   .request = request,
+                   .serial = next_serial_++,
+                   .next_output = first_output,
+                   .batch_slots = static_cast<int32_t>(std::min<int64_t>(batch_slots, options_.limits.runs))},
+      {this});
+  cache_.add_prompt(*sequence);
+  waiting_.insert(sequence.get());
+  return sequence;
+}
+
+Scheduler::Handle Scheduler::fork(Sequence& parent) {
+  Handle child(new Sequence{.tokens = parent.tokens,
+                            .request = parent.request,
+                            .serial = next_serial_++,
+                            .next_output = parent.next_output,
+                            .prefixes = parent.prefixes},
+               {this});
+  if (parent.batch_slots > 1) {
+    --parent.batch_slots;
+    if (parent.running) --batch_slots_taken_;
+  }
+  if (!parent.running || batch_slots_taken_ == options_.limits.runs) {
+    waiting_.insert(child.get());
+    return child;
+  }
+  cache_.fork(parent, *child);
+  start(*child);
+  return child;
+}
+
+void Scheduler::start(Sequence& sequence) {
+  sequence.running = true;
+  batch_slots_taken_ += sequence.batch_slots;
+  running_.insert(std::ranges::upper_bound(running_, &sequence, Sequence::Older()), &sequence);
+}
+
+void Scheduler::stop(Sequence& sequence) {
+  sequence.running = false;
+  batch_slots_taken_ -= sequence.batch_slots;
+  running_.erase(std::ranges::lower_bound(running_, &sequence, Sequence::Older()));
+  cache_.release(sequence);
+  batch_closed_ = options_.fixed_batches && !running_.empty();
+}
+
+void Scheduler::preempt_youngest() {
+  Sequence* youngest = running_.back();
+  stop(*youngest);
+  waiting_.insert(youngest);
+  ++preemptions_;
+}
+
+void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Output>& outputs) {
+  batch_ = &order.batch;
+  outputs_ = &outputs;
+  batch_->tokens.clear();
+  batch_->runs.clear();
+  batch_->pages.clear();
+  batch_->output_rows.clear();
+  outputs.clear();
+  order.copies.clear();
+  most_runs_ = ceil_div(std::min<int64_t>(options_.limits.runs, running_.size() + waiting_.size()),
+                        options_.micro_batches);
+
+  for (Sequence* sequence : running_) {
+    sequence->computed_before_step = sequence->computed;
+    cache_.publish_prefixes(*sequence);
+  }
+  plan_running();
+  plan_waiting();
+  // Beams advance together. If those that run only wait for a sibling that has no room, some must make way.
+  while (batch_->runs.empty() && !results_pending && !running_.empty() &&
+         std::ranges::any_of(waiting_, &Sequence::has_work)) {
+    preempt_youngest();
+    plan_waiting();
+  }
+  if (!batch_->runs.empty()) std::swap(order.copies, cache_.copies());
+}
+
+void Scheduler::plan_running() {
+  // Preempting takes from the back, so it never undoes a run of this step.
+  for (size_t i = 0; i < running_.size(); ++i) {
+    Sequence& sequence = *running_[i];
+    if (!sequence.has_work()) continue;
+    if (!step_has_room_for(sequence)) return;
+    while (sequence.running && !cache_.make_room(sequence)) preempt_youngest();
+    if (sequence.running) add_run(sequence);
+  }
+}
+
+void Scheduler::plan_waiting() {
+  for (auto next = waiting_.begin(); next != waiting_.end() && !batch_closed_;) {
+    Sequence& sequence = **next++;
+    if (!sequence.has_work()) continue;
+    if (batch_slots_taken_ + sequence.batch_slots > options_.limits.runs || !step_has_room_for(sequence))
+      return;
+    const int32_t reusable = cache_.reusable(sequence);
+    if (awaits_shared_prefix(sequence, reusable)) continue;
+    if (!cache_.admit(sequence, reusable, running_.size())) return;
+    reused_tokens_ += sequence.computed;
+    waiting_.erase(&sequence);
+    start(sequence);
+    add_run(sequence);
+  }
+}
+
+// Whether a running sequence is about to compute more of this one's prompt than the cache has. If so, waiting
+// for it is cheaper than computing the same tokens twice.
+bool Scheduler::awaits_shared_prefix(const Sequence& sequence, int32_t reusable) const {
+  const int32_t skippable = skippable_prefixes(sequence);
+  if (reusable == skippable) return false;
+  return std::ranges::any_of(running_, [&](const Sequence* other) {
+    if (other->prefixes.empty() || other->prefixes.back().length <= other->computed_before_step) return false;
+    const int32_t most = std::min<int32_t>(skippable, other->prefixes.size());
+    int32_t common = reusable;
+    while (common < most && other->prefixes[common].key == sequence.prefixes[common].key) ++common;
+    return common > reusable && other->prefixes[common - 1].length > other->computed_before_step;
+  });
+}
+
+bool Scheduler::step_has_room_for(const Sequence& sequence) const {
+  const StepLimits& limits = options_.limits;
+  return std::ssize(batch_->runs) < most_runs_ && std::ssize(batch_->tokens) < limits.rows &&
+         std::ssize(*outputs_) < limits.outputs &&
+         std::ssize(batch_->pages) + cache_.page_entries(sequence) <= limits.page_entries;
+}
+
+void Scheduler::add_run(Sequence& sequence) {
+  const StepLimits& limits = options_.limits;
+  const auto first_row = static_cast<int32_t>(batch_->tokens.size());
+  const int32_t begin = sequence.computed;
+  const auto end = static_cast<int32_t>(
+      std::min<int64_t>({cache_.run_limit(sequence), begin + limits.rows - first_row,
+                         sequence.next_output + limits.outputs - std::ssize(*outputs_)}));
+  Run& run = batch_->runs.emplace_back(Run{.first_row = first_row, .length = end - begin, .position = begin});
+  sequence.tokens.copy_to(batch_->tokens, begin, end);
+  cache_.locate(sequence, run, *batch_);
+  for (int32_t& position = sequence.next_output; position < end; ++position) {
+    batch_->output_rows.push_back(first_row + position - begin);
+    outputs_->push_back({sequence.request, sequence.index, position});
+  }
+  sequence.computed = end;
+}
+
+}  // namespace lockstep

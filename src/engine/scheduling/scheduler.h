@@ -1,0 +1,83 @@
+#pragma once
+
+#include <set>
+
+#include "engine/scheduling/sequence_cache.h"
+
+namespace lockstep {
+
+struct SchedulerOptions {
+  StepLimits limits;  // limits.runs is the number of batch slots in the batch.
+  CacheOptions cache;
+  int32_t micro_batches = 1;   // Steps that are in flight at once in a pipeline, and share the sequences.
+  bool fixed_batches = false;  // Admit no sequence until the whole batch has ended.
+};
+
+// Decides what each step runs. It knows tokens and cache blocks, and nothing of models or decoding.
+//
+// Invariants:
+//  - A sequence is either running, with a batch slot and room in the cache, or waiting, with neither.
+//  - Older sequences go first, and only a younger one is preempted to make room. A sequence is admitted with
+//    room for all that it must compute, so the oldest always advances and none starves.
+//  - Each position from next_output on is output exactly once, however often its sequence is preempted.
+//  - No step writes a page that two sequences hold.
+class Scheduler {
+ public:
+  struct Remove {
+    Scheduler* scheduler;
+    void operator()(Sequence* sequence) const;
+  };
+  // Dropping it frees the sequence's batch slot and cache at once.
+  using Handle = std::unique_ptr<Sequence, Remove>;
+
+  // Whose one row of a step's logits is. It names the sequence, which may end before the row is used.
+  struct Output {
+    uint64_t request = 0;
+    int32_t index = 0;
+    int32_t position = 0;
+  };
+
+  explicit Scheduler(const SchedulerOptions& options);
+
+  // Logits are wanted from position `first_output` on. `batch_slots` above 1 keeps places for forks to come.
+  Handle add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output, int32_t batch_slots = 1);
+  // A copy that shares the parent's cache. The parent must have no work.
+  Handle fork(Sequence& parent);
+
+  // Fills in the copies and the batch, which is empty if nothing can run. `results_pending` says that a step
+  // in flight may yet give running sequences work or end them.
+  void plan(bool results_pending, ForwardOrder& order, std::vector<Output>& outputs);
+
+  const SchedulerOptions& options() const { return options_; }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t reused_tokens() const { return reused_tokens_; }
+  int64_t preemptions() const { return preemptions_; }
+  int32_t blocks_in_use() const { return cache_.blocks_in_use(); }
+
+ private:
+  void start(Sequence& sequence);
+  void stop(Sequence& sequence);
+  void preempt_youngest();
+  void plan_running();
+  void plan_waiting();
+  bool awaits_shared_prefix(const Sequence& sequence, int32_t reusable) const;
+  bool step_has_room_for(const Sequence& sequence) const;
+  void add_run(Sequence& sequence);
+
+  SchedulerOptions options_;
+  SequenceCache cache_;
+  std::vector<Sequence*> running_;  // Oldest first.
+  std::set<Sequence*, Sequence::Older> waiting_;
+  int64_t batch_slots_taken_ = 0;
+  bool batch_closed_ = false;  // With fixed batches: admit nobody until all have ended.
+  uint64_t next_serial_ = 0;
+  int64_t reused_tokens_ = 0;
+  int64_t preemptions_ = 0;
+
+  // The step being planned.
+  Batch* batch_ = nullptr;
+  std::vector<Output>* outputs_ = nullptr;
+  int64_t most_runs_ = 0;
+};
+
+}  // namespace lockstep

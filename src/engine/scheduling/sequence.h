@@ -1,0 +1,52 @@
+#pragma once
+
+#include <tuple>
+
+#include "core/shared_vector.h"
+#include "engine/scheduling/block_pool.h"
+#include "models/caches.h"
+
+namespace lockstep {
+
+// The start of a prompt, at a length where other sequences can take over its cache. A prompt has one at each
+// page's end, and one just before its last token, which must always run to give logits.
+struct Prefix {
+  int32_t length = 0;
+  PrefixKey key;
+};
+
+// What a sequence has in one cache group.
+struct Holding {
+  std::vector<int32_t> blocks;  // Its pages, or its one state slot.
+  int32_t next_prefix = 0;      // The first of its prefixes that the group may still publish.
+};
+
+// One sample or beam, as the scheduler sees it. Its owner appends to `tokens` and sets `index`; the rest is
+// the scheduler's.
+struct Sequence {
+  SharedVector<int32_t> tokens;
+  uint64_t request = 0;  // Lower is older, and goes first.
+  int32_t index = 0;     // Among its request's samples or beams.
+
+  uint64_t serial = 0;
+  int32_t next_output = 0;  // The first position whose logits are wanted, and in no step yet.
+  int32_t batch_slots = 1;  // Its own place in the batch, and those that it holds for its forks.
+  bool running = false;
+
+  // How many tokens its cache will hold after the step that is being planned, and after the one before.
+  int32_t computed = 0;
+  int32_t computed_before_step = 0;
+  std::vector<Prefix> prefixes;  // Shortest first. Empty without prefix reuse.
+  PerCache<Holding> held;
+
+  int32_t length() const { return static_cast<int32_t>(tokens.size()); }
+  bool has_work() const { return next_output < length(); }
+
+  struct Older {
+    bool operator()(const Sequence* a, const Sequence* b) const {
+      return std::tie(a->request, a->serial) < std::tie(b->request, b->serial);
+    }
+  };
+};
+
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+#include "engine/scheduling/sequence_cache.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kCountedPrefixes = 1 << 18;
+
+// The key of a prefix, from that of the one before and the tokens between them.
+PrefixKey extend(const PrefixKey& before, const int32_t* tokens, int32_t count) {
+  std::array<std::byte, sizeof(PrefixKey) + kPageTokens * sizeof(int32_t)> bytes;
+  std::memcpy(bytes.data(), &before, sizeof(before));
+  std::memcpy(bytes.data() + sizeof(before), tokens, count * sizeof(int32_t));
+  const XXH128_hash_t hash = XXH3_128bits(bytes.data(), sizeof(before) + count * sizeof(int32_t));
+  return {hash.low64, hash.high64};
+}
+
+}  // namespace
+
+SequenceCache::SequenceCache(const CacheOptions& options)
+    : prefix_reuse_(options.prefix_reuse), counts_(prefix_reuse_ ? kCountedPrefixes : 0) {
+  for (const CacheKind kind : kCacheKinds) {
+    if (options.groups[kind].blocks > 0)
+      groups_.push_back(CacheGroup::make({kind, options.groups[kind], counts_, copies_}));
+  }
+}
+
+void SequenceCache::add_prompt(Sequence& sequence) {
+  if (!prefix_reuse_) return;
+  std::vector<int32_t> tokens;
+  sequence.tokens.copy_to(tokens, 0, sequence.length());
+  PrefixKey key;
+  for (int32_t start = 0; start < sequence.length() - 1; start += kPageTokens) {
+    const int32_t count = std::min(kPageTokens, sequence.length() - 1 - start);
+    key = extend(key, &tokens[start], count);
+    sequence.prefixes.push_back({start + count, key});
+    counts_.add(key);
+  }
+}
+
+// A group that lowers the count may land on a prefix that another lacks, so all are asked until none does.
+int32_t SequenceCache::reusable(const Sequence& sequence) const {
+  int32_t count = skippable_prefixes(sequence);
+  for (int32_t before = -1; count != before;) {
+    before = count;
+    for (const auto& group : groups_) count = group->reusable(sequence, count);
+  }
+  return count;
+}
+
+bool SequenceCache::admit(Sequence& sequence, int32_t reused, int32_t running) {
+  if (!std::ranges::all_of(groups_,
+                           [&](const auto& group) { return group->can_admit(sequence, reused, running); }))
+    return false;
+  sequence.computed = sequence.computed_before_step = reused > 0 ? sequence.prefixes[reused - 1].length : 0;
+  for (const auto& group : groups_) group->admit(sequence, reused);
+  return true;
+}
+
+bool SequenceCache::make_room(Sequence& sequence) {
+  return std::ranges::all_of(groups_, [&](const auto& group) { return group->make_room(sequence); });
+}
+
+int32_t SequenceCache::run_limit(const Sequence& sequence) const {
+  int32_t limit = sequence.length();
+  for (const auto& group : groups_) limit = std::min(limit, group->run_limit(sequence));
+  return limit;
+}
+
+int64_t SequenceCache::page_entries(const Sequence& sequence) const {
+  int64_t entries = 0;
+  for (const auto& group : groups_) entries += group->page_entries(sequence);
+  return entries;
+}
+
+void SequenceCache::locate(const Sequence& sequence, Run& run, Batch& batch) const {
+  for (const auto& group : groups_) group->locate(sequence, run, batch);
+}
+
+void SequenceCache::publish_prefixes(Sequence& sequence) {
+  for (const auto& group : groups_) group->publish_prefixes(sequence);
+}
+
+void SequenceCache::fork(const Sequence& parent, Sequence& child) {
+  for (const auto& group : groups_) group->fork(parent, child);
+  child.computed = parent.computed;
+}
+
+void SequenceCache::release(Sequence& sequence) {
+  for (const auto& group : groups_) group->release(sequence);
+  sequence.computed = sequence.computed_before_step = 0;
+}
+
+int32_t SequenceCache::blocks_in_use() const {
+  int32_t blocks = 0;
+  for (const auto& group : groups_) blocks += group->blocks_in_use();
+  return blocks;
+}
+
+int32_t skippable_prefixes(const Sequence& sequence) {
+  return std::ranges::upper_bound(sequence.prefixes, sequence.next_output, {}, &Prefix::length) -
+         sequence.prefixes.begin();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+#pragma once
+
+#include "engine/scheduling/cache_groups.h"
+
+namespace lockstep {
+
+struct CacheOptions {
+  PerCache<GroupSize> groups;
+  bool prefix_reuse = true;
+};
+
+// Where sequences keep what they have computed. A running sequence holds blocks in every group of its model,
+// and a waiting one in none. Only prefixes that two prompts share are published, so a job without any holds
+// no more memory.
+class SequenceCache {
+ public:
+  explicit SequenceCache(const CacheOptions& options);
+  SequenceCache(const SequenceCache&) = delete;
+
+  // Lists a new sequence's prefixes, and counts them, which shows the ones that prompts share.
+  void add_prompt(Sequence& sequence);
+  // How many of a waiting sequence's prefixes it could skip now: all groups must have the last of them.
+  int32_t reusable(const Sequence& sequence) const;
+  // Gives a waiting sequence those prefixes, and room for the rest of its tokens. False, with nothing
+  // changed, if that would leave too little for the `running` sequences to grow.
+  bool admit(Sequence& sequence, int32_t reused, int32_t running);
+  // Gives a running sequence blocks of its own for the tokens that it has yet to compute, if there are
+  // enough.
+  bool make_room(Sequence& sequence);
+  // The position at which its next run must end at the latest.
+  int32_t run_limit(const Sequence& sequence) const;
+  // The most that locate() adds to Batch::pages for it.
+  int64_t page_entries(const Sequence& sequence) const;
+  // Writes into its run, and into the batch, where its blocks are.
+  void locate(const Sequence& sequence, Run& run, Batch& batch) const;
+  // Lets other sequences reuse the prefixes that it has computed.
+  void publish_prefixes(Sequence& sequence);
+  void fork(const Sequence& parent, Sequence& child);
+  void release(Sequence& sequence);
+
+  int32_t blocks_in_use() const;
+  // The copies that the next step must begin with.
+  std::vector<BlockCopy>& copies() { return copies_; }
+
+ private:
+  bool prefix_reuse_;
+  PrefixCounts counts_;
+  std::vector<BlockCopy> copies_;
+  std::vector<std::unique_ptr<CacheGroup>> groups_;
+};
+
+// How many of its prefixes it could skip and still give all the logits that are wanted of it.
+int32_t skippable_prefixes(const Sequence& sequence);
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "engine/runtime/session.h"
+#include "measure/op_profiler.h"
+
+namespace lockstep {
+
+struct BenchmarkShape {
+  int64_t batch = 1;
+  int64_t prompt_length = 128;
+  int64_t output_length = 32;
+  int64_t requests = 0;  // In the whole job; 0 for one batch.
+  int64_t repeats = 3;
+};
+
+struct PhaseReport {
+  double tokens_per_s = 0;
+  // From a separate pass that waits after each op, on the first rank; per token of the phase.
+  std::vector<OpCost> ops;
+
+  // The least time that the ops could take, over the time that the phase took.
+  double share_of_floor(const Ceilings& ceilings) const;
+  double bytes_per_s() const;
+  double flops() const;
+};
+
+// Rates are medians over the repeats.
+struct BenchmarkReport {
+  Ceilings ceilings;  // Of the first rank, while all ranks measure theirs.
+  PhaseReport prefill;
+  PhaseReport decode;
+  double output_tokens_per_s = 0;
+};
+
+// Collective. Runs random prompts through the engine, greedily and to their full length. The report is rank
+// 0's.
+BenchmarkReport run_benchmark(World& world, Session& session, const BenchmarkShape& shape);
+
+}  // namespace lockstep

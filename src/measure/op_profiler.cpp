@@ -1,0 +1,98 @@
+#include "measure/op_profiler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace lockstep {
+
+double OpCost::floor_seconds(const Ceilings& ceilings) const {
+  return std::max(bytes / ceilings.read_bytes_per_s, flops / ceilings.matmul_flops);
+}
+
+Ops& OpProfiler::begin_step(const Batch& batch) {
+  batch_ = &batch;
+  tokens_ += std::ssize(batch.tokens);
+  return *this;
+}
+
+void OpProfiler::measure(const std::string& name, double bytes, double flops,
+                         const std::function<void()>& op) {
+  backend_.executor().synchronize();
+  const double start = now_seconds();
+  op();
+  backend_.executor().synchronize();
+  const double seconds = now_seconds() - start;
+
+  auto cost = std::ranges::find(costs_, name, &OpCost::name);
+  if (cost == costs_.end()) cost = costs_.insert(cost, {name});
+  ++cost->calls;
+  cost->seconds += seconds;
+  cost->bytes += bytes;
+  cost->flops += flops;
+}
+
+// As stored, not as packed: a back end's padding is its own loss.
+double OpProfiler::weight_bytes(const MatrixShape& shape) const {
+  const Quantization q = shape.quantization;
+  if (is_grouped(q)) return shape.rows * group_count(shape.cols) * (group_bytes(q) + sizeof(uint16_t));
+  return shape.rows * shape.cols * (q == Quantization::Fp8 ? 1 : size_of(backend_.info().dtype));
+}
+
+void OpProfiler::embed(const Step& step, const EmbedArgs& args) {
+  measure("embed", weight_bytes({step.rows, args.table.shape.cols, args.table.shape.quantization}), 0,
+          [&] { backend_.ops().embed(step, args); });
+}
+
+void OpProfiler::linear(const LinearArgs& args) {
+  const MatrixShape& shape = args.weight.shape;
+  measure(fmt::format("linear {} to {}", shape.cols, shape.rows), weight_bytes(shape),
+          2.0 * args.in.rows * shape.rows * shape.cols, [&] { backend_.ops().linear(args); });
+}
+
+void OpProfiler::add_norm(const Step& step, const AddNormArgs& args) {
+  measure("add_norm", args.out.cols * sizeof(float), 0, [&] { backend_.ops().add_norm(step, args); });
+}
+
+void OpProfiler::attention(const Step& step, const AttentionArgs& args) {
+  double cached = 0;
+  double pairs = 0;
+  for (const Run& run : batch_->runs) {
+    cached += run.position + run.length;
+    pairs += run.length * (run.position + (run.length + 1) / 2.0);
+  }
+  measure("attention", cached * backend_.memory().page_bytes(args.kv_heads, args.head_dim) / kPageTokens,
+          4 * pairs * args.heads * args.head_dim, [&] { backend_.ops().attention(step, args); });
+}
+
+void OpProfiler::causal_conv(const Step& step, const ConvArgs& args) {
+  const double values = (args.taps + step.run_count * (args.taps - 1.0)) * args.in.cols;
+  measure("causal_conv", values * sizeof(float), 0, [&] { backend_.ops().causal_conv(step, args); });
+}
+
+void OpProfiler::selective_scan(const Step& step, const SelectiveScanArgs& args) {
+  const MatrixShape& shape = args.dt_weight.shape;
+  const double values = (1.0 + step.run_count) * args.x.cols * args.b.cols;
+  measure("selective_scan", values * sizeof(float) + weight_bytes(shape),
+          2.0 * step.rows * shape.rows * shape.cols, [&] { backend_.ops().selective_scan(step, args); });
+}
+
+void OpProfiler::ssd_scan(const Step& step, const SsdScanArgs& args) {
+  const double state = static_cast<double>(args.x.cols) * args.state_size;
+  measure("ssd_scan", step.run_count * state * sizeof(float), 4 * step.rows * state,
+          [&] { backend_.ops().ssd_scan(step, args); });
+}
+
+void OpProfiler::group_norm(const GroupNormArgs& args) {
+  measure("group_norm", args.x.cols * sizeof(float), 0, [&] { backend_.ops().group_norm(args); });
+}
+
+void OpProfiler::gather_rows(const Step& step, const GatherArgs& args) {
+  measure("gather_rows", 0, 0, [&] { backend_.ops().gather_rows(step, args); });
+}
+
+void OpProfiler::sample(const Matrix& logits, const SampleBatch& batch) {
+  measure("sample", 0, 0, [&] { backend_.sampler().sample(logits, batch); });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "engine/runtime/runner.h"
+
+namespace lockstep {
+
+struct OpCost {
+  std::string name;
+  int64_t calls = 0;
+  double seconds = 0;
+  double bytes = 0;  // Of weights, cache and state: what cannot stay in a processor's caches.
+  double flops = 0;  // Of matrix products.
+
+  // The least time that this work could take.
+  double floor_seconds(const Ceilings& ceilings) const;
+};
+
+// Times each op alone, the parts of a fused one too, and counts the work that it cannot avoid.
+class OpProfiler final : public StepProfiler, private Ops {
+ public:
+  explicit OpProfiler(Backend& backend) : backend_(backend) {}
+
+  Ops& begin_step(const Batch& batch) override;
+  void sample(const Matrix& logits, const SampleBatch& batch) override;
+
+  int64_t tokens() const { return tokens_; }
+  const std::vector<OpCost>& costs() const { return costs_; }
+
+ private:
+  void embed(const Step& step, const EmbedArgs& args) override;
+  void linear(const LinearArgs& args) override;
+  void add_norm(const Step& step, const AddNormArgs& args) override;
+  void attention(const Step& step, const AttentionArgs& args) override;
+  void causal_conv(const Step& step, const ConvArgs& args) override;
+  void selective_scan(const Step& step, const SelectiveScanArgs& args) override;
+  void ssd_scan(const Step& step, const SsdScanArgs& args) override;
+  void group_norm(const GroupNormArgs& args) override;
+  void gather_rows(const Step& step, const GatherArgs& args) override;
+
+  void measure(const std::string& name, double bytes, double flops, const std::function<void()>& op);
+  double weight_bytes(const MatrixShape& shape) const;
+
+  Backend& backend_;
+  const Batch* batch_ = nullptr;
+  int64_t tokens_ = 0;
+  std::vector<OpCost> costs_;  // In order of first use.
+};
+
+}  // namespace lockstep

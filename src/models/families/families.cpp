@@ -1,0 +1,90 @@
+#include "models/families/families.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+
+namespace lockstep {
+namespace {
+
+// Ids outside the vocabulary are dropped: a model can neither emit nor read them.
+std::vector<int32_t> read_tokens(const JsonObject& config, const std::string& key, int32_t fallback,
+                                 int64_t vocab) {
+  const bool named = config.has(key) || config.has_null(key);
+  std::vector<int32_t> tokens;
+  for (const int64_t id : named ? config.integers(key) : std::vector<int64_t>{fallback}) {
+    if (id >= 0 && id < vocab) tokens.push_back(static_cast<int32_t>(id));
+  }
+  return tokens;
+}
+
+// transformers applies these keys to the attention of every family, in its masks and its cache.
+void require_full_causal_attention(const JsonObject& config, int64_t context) {
+  if (!config.flag("is_causal", true)) config.refuse("is_causal", "true");
+  const std::vector<std::string> layer_types = config.texts("layer_types");
+  const auto is_full = [](const std::string& type) {
+    return type == "full_attention" || type == "attention";
+  };
+  if (!layer_types.empty() && std::ranges::all_of(layer_types, is_full)) return;
+  const auto require_whole_context = [&](const char* key) {
+    if (config.integer(key, context, 1, std::numeric_limits<int64_t>::max()) >= context) return;
+    config.refuse(key,
+                  fmt::format("null or at least the context of {} tokens, since attention over a part of "
+                              "it is not implemented",
+                              context));
+  };
+  if (config.flag("use_sliding_window", true)) require_whole_context("sliding_window");
+  require_whole_context("attention_chunk_size");
+}
+
+Architecture read_family(const Family& family, const JsonObject& config) {
+  Architecture architecture{family.read(config)};
+  const ModelSpec& spec = architecture.spec;
+  ModelInfo& info = architecture.info;
+  info.family = family.model_type;
+  info.layers = std::ssize(spec.layers);
+  info.width = spec.width;
+  info.vocab = spec.vocab;
+  info.max_positions = spec.max_positions;
+  for (const LayerSpec& layer : spec.layers) {
+    for (const BlockFacts& block : facts_of(layer)) {
+      if (block.cache) info.caches[*block.cache] = true;
+    }
+  }
+  if (info.caches[CacheKind::Pages]) require_full_causal_attention(config, spec.max_positions);
+  info.end_tokens = read_tokens(config, "eos_token_id", family.end_token, info.vocab);
+  const std::vector<int32_t> starts = read_tokens(config, "bos_token_id", family.start_token, info.vocab);
+  if (!starts.empty()) info.start_token = starts.front();
+  return architecture;
+}
+
+}  // namespace
+
+std::vector<Family>& families() {
+  static std::vector<Family> known = {
+      {"gptj", read_gptj, 50256, 50256},  {"codegen", read_codegen, 50256, 50256},
+      {"gpt2", read_gpt2, 50256, 50256},  {"gpt_neox", read_gpt_neox, 0, 2},
+      {"llama", read_llama, 1, 2},        {"mamba", read_mamba, 0, 0},
+      {"falcon_mamba", read_mamba, 0, 0}, {"mamba2", read_mamba2, 0, 2},
+  };
+  return known;
+}
+
+Architecture read_architecture(const JsonObject& config) {
+  if (config.has("quantization_config")) {
+    config.refuse("quantization_config", "an unquantized checkpoint, which --quantize can then shrink");
+  }
+  for (const char* key : {"per_layer_config", "pruned_heads"}) {
+    if (!config.object(key).keys().empty()) config.refuse(key, "{}, since no family reads it");
+  }
+  const std::string model_type = config.text("model_type", "");
+  std::string known;
+  for (const Family& family : families()) {
+    if (family.model_type == model_type) return read_family(family, config);
+    known += fmt::format("{}{}", known.empty() ? "one of " : ", ", family.model_type);
+  }
+  config.refuse("model_type", known);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,76 @@
+#include "models/layers/parallel.h"
+
+#include "core/error.h"
+
+namespace lockstep {
+namespace {
+
+class Parallel final : public LayerBlock {
+ public:
+  Parallel(Builder& builder, const AttentionSpec& attention, const Affine& mlp_norm, const MlpSpec& mlp)
+      : heads_(builder, attention), activation_(mlp.activation) {
+    const Range columns = mlp.own_columns(builder);
+    if (mlp_norm.weight.absent()) {
+      if (activation_ == Activation::SiluGate)
+        fail("internal error: a gated MLP in parallel needs its own norm");
+      Fused up;
+      up.add(mlp.up, columns);
+      in_ = heads_.declare_input(builder, attention, up);
+      biased_heads_ = !(attention.k.bias.absent() && attention.v.bias.absent() && attention.q.bias.absent());
+    } else {
+      in_ = heads_.declare_input(builder, attention);
+      mlp_norm_ = Norm::of(builder, mlp_norm);
+      up_ = mlp.declare_up(builder);
+      residual_copy_ = builder.fp32_activations("residual copy", mlp.up.weight.cols());
+    }
+    wide_ = builder.activations("kvq and mlp", heads_.width() + columns.size());
+    output_.add(attention.out, heads_.q_rows());
+    output_.add(mlp.down, columns);
+  }
+
+  void forward(const Pass& pass, const AddNormArgs& norm, LinearArgs output) const override {
+    const Matrix wide = pass.rows_of(wide_);
+    const Matrix kvq = wide.columns(0, heads_.width());
+    const AttentionArgs attention = heads_.args(pass, kvq);
+    output.in = wide.columns(heads_.q_column(), wide.cols - heads_.q_column());
+    if (!up_) {
+      LinearArgs in = in_.args(norm.out, wide, activation_);
+      in.activation_from = kvq.cols;
+      in.bias_from = biased_heads_ ? 0 : kvq.cols;
+      return pass.ops.norm_mlp(pass.step, {norm, in, attention, output});
+    }
+    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, kvq));
+    pass.ops.attention(pass.step, attention);
+    // A second norm of the sum that the first has just made. The op must write a sum, and so makes a copy.
+    const AddNormArgs again{.delta = norm.residual,
+                            .first = true,
+                            .residual = pass.rows_of(residual_copy_),
+                            .kind = norm.kind,
+                            .epsilon = norm.epsilon,
+                            .weight = mlp_norm_.weight,
+                            .norm_bias = mlp_norm_.bias,
+                            .out = norm.out};
+    const Matrix hidden = wide.columns(kvq.cols, wide.cols - kvq.cols);
+    pass.ops.norm_mlp(pass.step,
+                      {.norm = again, .up = up_->args(norm.out, hidden, activation_), .down = output});
+  }
+
+ private:
+  AttentionShare heads_;
+  Activation activation_;
+  Linear in_;
+  bool biased_heads_ = false;
+  Norm mlp_norm_;
+  std::optional<Linear> up_;  // Unless in_ gives the MLP's columns too.
+  Matrix residual_copy_;
+  Matrix wide_;  // [k | v | q | mlp]
+};
+
+}  // namespace
+
+std::unique_ptr<LayerBlock> build_parallel(Builder& builder, const AttentionSpec& attention,
+                                           const Affine& mlp_norm, const MlpSpec& mlp) {
+  return std::make_unique<Parallel>(builder, attention, mlp_norm, mlp);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,140 @@
+#include "models/loading/model_source.h"
+
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/checksum.h"
+#include "core/error.h"
+#include "models/families/families.h"
+#include "models/loading/loader.h"
+#include "models/loading/presets.h"
+#include "models/loading/stored_model.h"
+
+namespace lockstep {
+namespace {
+
+// All that does not depend on where the weights come from.
+class ArchitectureSource : public ModelSource {
+ public:
+  const ModelInfo& info() const override { return architecture().info; }
+  const ModelSpec& spec() const override { return architecture().spec; }
+  void check_rank_count(int ranks) const override { lockstep::check_rank_count(architecture(), ranks); }
+
+  ModelNeeds needs(const Backend& backend, const ModelLayout& layout) const override {
+    Builder::Arenas measuring;
+    return measure(backend, layout, measuring);
+  }
+
+  std::unique_ptr<Model> load(Backend& backend, const ModelLayout& layout) const override {
+    Builder::Arenas sizes;
+    measure(backend, layout, sizes);
+    DeviceMemory& memory = backend.memory();
+    Builder::Arenas arenas;
+    // First, so that no rank fails on its own allocations while the others wait in this one.
+    arenas.collective = Arena(memory, Memory::Collective, sizes.collective.used_bytes());
+    arenas.weights = Arena(memory, Memory::Weights, sizes.weights.used_bytes());
+    arenas.scratch = Arena(memory, Memory::Scratch, sizes.scratch.used_bytes());
+    Builder builder(&backend, layout, arenas);
+    auto model = std::make_unique<Model>(builder, spec());
+
+    for (const auto& [rotary, data] : builder.rotary_tables()) {
+      const std::vector<float> values = rotary.table(layout.limits.positions);
+      memory.upload(data, values.data(), std::ssize(values) * size_of(DType::F32));
+    }
+    if (layout.stand_in) {
+      randomize_weights(backend, builder.weights(), layout.rank);
+    } else {
+      fill(backend, builder.weights(), layout.rank);
+    }
+    model->own(std::move(arenas));
+    return model;
+  }
+
+ private:
+  virtual const Architecture& architecture() const = 0;
+  virtual void fill(Backend& backend, const std::vector<Weight>& weights, int rank) const = 0;
+
+  ModelNeeds measure(const Backend& backend, const ModelLayout& layout, Builder::Arenas& arenas) const {
+    check_rank_count(layout.ranks);
+    if (layout.stages > info().layers) {
+      fail("this model has {} layers, too few for {} pipeline stages", info().layers, layout.stages);
+    }
+    Builder builder(&backend, layout, arenas);
+    const Model declared(builder, spec());
+    ModelNeeds needs = builder.needs();
+    needs.workload.vocab = info().vocab;
+    return needs;
+  }
+};
+
+class CheckpointSource final : public ArchitectureSource {
+ public:
+  explicit CheckpointSource(StoredModel model) : model_(std::move(model)) {}
+
+  std::filesystem::path folder() const override { return model_.checkpoint.folder; }
+  std::string default_tokenizer() const override { return model_.checkpoint.default_tokenizer; }
+  std::string fingerprint(Coverage coverage) const override {
+    return fingerprint_of(model_.checkpoint, coverage);
+  }
+  std::string config_fingerprint() const override { return Checksum::of(model_.checkpoint.config.dump()); }
+
+ private:
+  const Architecture& architecture() const override { return model_.architecture; }
+  void fill(Backend& backend, const std::vector<Weight>& weights, int /*rank*/) const override {
+    load_weights(backend, weights, model_.sources);
+  }
+
+  StoredModel model_;
+};
+
+class PresetSource final : public ArchitectureSource {
+ public:
+  explicit PresetSource(const JsonObject& config)
+      : architecture_(read_architecture(config)), fingerprint_(Checksum::of(config.dump())) {
+    architecture_.info.stored_dtype = *parse_dtype(config.text("dtype", "fp32"));
+    for (const Weight& weight : list_weights(architecture_, {})) {
+      for (const auto& [source, block] : weight.segments) {
+        if (!source.absent()) architecture_.info.parameters += source.rows() * source.cols();
+      }
+    }
+  }
+
+  std::filesystem::path folder() const override { return {}; }
+  std::string default_tokenizer() const override { return {}; }
+  std::string fingerprint(Coverage /*coverage*/) const override { return fingerprint_; }
+  std::string config_fingerprint() const override { return fingerprint_; }
+
+ private:
+  const Architecture& architecture() const override { return architecture_; }
+  void fill(Backend& backend, const std::vector<Weight>& weights, int rank) const override {
+    randomize_weights(backend, weights, rank);
+  }
+
+  Architecture architecture_;
+  std::string fingerprint_;
+};
+
+}  // namespace
+
+std::unique_ptr<ModelSource> open_model(const std::filesystem::path& folder, const OpenOptions& options) {
+  return std::make_unique<CheckpointSource>(open_stored_model(folder, options));
+}
+
+std::unique_ptr<ModelSource> open_preset(const std::string& name, int64_t layers) {
+  const JsonObject config = preset_config(name);
+  const int64_t all = config.size("num_hidden_layers");
+  if (layers > all)
+    fail_usage("the preset {} has {} layers, so it cannot be shortened to {}", name, all, layers);
+  return std::make_unique<PresetSource>(layers > 0 ? config.with("num_hidden_layers", layers) : config);
+}
+
+std::vector<std::unique_ptr<ModelSource>> open_test_models() {
+  std::vector<std::unique_ptr<ModelSource>> models;
+  for (const JsonObject& config : test_configs()) models.push_back(open_random_model(config));
+  return models;
+}
+
+std::unique_ptr<ModelSource> open_random_model(const JsonObject& config) {
+  return std::make_unique<PresetSource>(config);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,48 @@
+#include "models/loading/presets.h"
+
+#include "core/error.h"
+
+namespace lockstep {
+
+JsonObject preset_config(const std::string& name) {
+  // Keys that are left out take transformers' defaults.
+  constexpr std::pair<std::string_view, std::string_view> kPresets[] = {
+      // Published benchmarks generate after prompts of 2,048 tokens, past the checkpoint's own limit.
+      {"gptj-6b", R"({"model_type": "gptj", "dtype": "fp16", "num_hidden_layers": 28, "n_positions": 4096})"},
+      {"mamba-130m", R"({"model_type": "mamba", "hidden_size": 768, "num_hidden_layers": 24})"},
+      {"mamba-1.4b", R"({"model_type": "mamba", "hidden_size": 2048, "num_hidden_layers": 48})"},
+      {"mamba-2.8b", R"({"model_type": "mamba", "hidden_size": 2560, "num_hidden_layers": 64})"},
+      {"mamba2-2.7b",
+       R"({"model_type": "mamba2", "dtype": "fp16", "hidden_size": 2560, "num_hidden_layers": 64,
+                          "num_heads": 80, "n_groups": 1, "vocab_size": 50288, "tie_word_embeddings": true,
+                          "eos_token_id": 0})"},
+      {"llama2-7b", R"({"model_type": "llama", "dtype": "fp16", "num_hidden_layers": 32, "rms_norm_eps": 1e-5,
+                        "max_position_embeddings": 4096})"},
+      {"smollm2-135m",
+       R"({"model_type": "llama", "dtype": "bf16", "hidden_size": 576, "num_hidden_layers": 30,
+                           "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 1536,
+                           "vocab_size": 49152, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5,
+                           "rope_theta": 100000, "tie_word_embeddings": true})"},
+  };
+  std::string names;
+  for (const auto& [preset, config] : kPresets) {
+    if (preset == name) return JsonObject::parse(config, "preset " + name);
+    names += fmt::format("{}{}", names.empty() ? "" : ", ", preset);
+  }
+  fail_usage("there is no preset \"{}\"; expected one of {}", excerpt(name), names);
+}
+
+std::vector<JsonObject> test_configs() {
+  std::vector<JsonObject> configs;
+  for (
+      const char* config :
+      {R"({"model_type": "gptj", "n_embd": 128, "n_head": 2, "rotary_dim": 32, "n_layer": 1, "vocab_size": 500})",
+       R"({"model_type": "mamba", "hidden_size": 64, "num_hidden_layers": 1, "vocab_size": 500})",
+       R"({"model_type": "mamba2", "hidden_size": 64, "num_heads": 2, "n_groups": 1, "state_size": 64,
+            "num_hidden_layers": 1, "vocab_size": 500})"}) {
+    configs.push_back(JsonObject::parse(config, "a test model"));
+  }
+  return configs;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "checkpoint/json_object.h"
+
+namespace lockstep {
+
+// The config of a preset. Throws, listing the presets, for any other name.
+JsonObject preset_config(const std::string& name);
+// Those of open_test_models().
+std::vector<JsonObject> test_configs();
+
+}  // namespace lockstep

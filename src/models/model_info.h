@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "models/caches.h"
+
+namespace lockstep {
+
+struct ModelInfo {
+  std::string family;  // As Hugging Face's model_type: "gptj", "mamba".
+  int64_t layers = 0;
+  int64_t width = 0;
+  int64_t vocab = 0;
+  int64_t max_positions = 0;  // 0 for a model with no limit.
+  int64_t parameters = 0;     // A tied head counts once.
+  PerCache<bool> caches;      // The groups that it has, on any stage.
+  std::optional<int32_t> start_token;
+  std::vector<int32_t> end_tokens;
+  DType stored_dtype = DType::F32;
+  Quantization stored_quantization = Quantization::None;
+};
+
+// One rank's part in a run.
+struct ModelLayout {
+  int rank = 0;
+  int ranks = 1;
+  Quantization quantization = Quantization::None;
+  StepLimits limits;
+  // A pipeline stage holds the layers split_evenly(layers, stages, stage), of which there is at least one.
+  // Only the first embeds, and only the last has the head and logits.
+  int stage = 0;
+  int stages = 1;
+  // A stand-in that calls every op as the model does, and is quick to make: only the stage's first layer of
+  // each kind, with random weights.
+  bool stand_in = false;
+};
+
+// What that part of a model needs of its device.
+struct ModelNeeds {
+  int64_t weight_bytes = 0;
+  int64_t scratch_bytes = 0;
+  PerCache<int64_t> block_bytes;  // Multiples of 256; 0 where no layer of this stage is in the group.
+  Workload workload;
+  // This rank's layer matrices, once for each use in a step, and its head: for tuning and for floors.
+  std::vector<MatrixShape> layer_gemms;
+  MatrixShape head_gemm;
+};
+
+}  // namespace lockstep

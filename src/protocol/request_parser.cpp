@@ -1,0 +1,231 @@
+#include "protocol/request_parser.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMostPrompts = 1024;
+constexpr int64_t kLargestResult = 512 << 20;
+
+OrderedJson parse_line(const Line& line, bool plain_text) {
+  if (line.too_long) fail("the line is longer than the limit of {} MiB", kLongestRequestLine >> 20);
+  if (plain_text) {
+    if (line.text.find('\0') != std::string::npos) fail("the line holds a zero byte; expected UTF-8 text");
+    return {{"prompt", line.text}};
+  }
+  OrderedJson object = parse_ordered_json(line.text, "expected one JSON object a line");
+  if (!object.is_object()) fail("expected one JSON object a line, found {}", describe(object));
+  if (const auto id = object.find("custom_id"); id != object.end()) {
+    if (!id->is_string() && !id->is_number() && !id->is_null())
+      fail("custom_id must be a string or a number, found {}", describe(*id));
+    object.erase(id);
+  }
+  return object;
+}
+
+const OrderedJson& open_envelope(const OrderedJson& envelope) {
+  for (const auto& [name, value] : envelope.items()) {
+    if (name == "method" && value != "POST") fail("method must be \"POST\", found {}", describe(value));
+    if (name == "url" && value != "/v1/completions")
+      fail("url must be \"/v1/completions\", found {}", describe(value));
+    if (name == "body" && !value.is_object()) fail("body must be an object, found {}", describe(value));
+    if (name != "method" && name != "url" && name != "body") {
+      fail("unknown field \"{}\" beside body; expected custom_id, method and url", excerpt(name));
+    }
+  }
+  if (!envelope.contains("body")) fail("the field body, which method and url call for, is missing");
+  return envelope.at("body");
+}
+
+std::string settings_without_effect(const Fields& fields) {
+  const Decoding& d = fields.decoding;
+  std::string names;
+  const auto note = [&](bool set, const char* name) { names += set ? fmt::format(", {}", name) : ""; };
+  if (d.beam_width == 1)
+    return d.length_penalty != 1 ? "length_penalty has no effect without beam_width" : "";
+  note(d.temperature != 0 && d.temperature != 1, "temperature");
+  note(d.top_k > 0, "top_k");
+  note(d.top_p != 1, "top_p");
+  note(d.min_p != 0, "min_p");
+  note(fields.has_seed, "seed");
+  return names.empty() ? "" : "beam search draws nothing, so these have no effect: " + names.substr(2);
+}
+
+// Some of OpenAI's fields are accepted only with the value that turns them off. Returns whether this is one.
+bool check_unsupported_field(const std::string& name, const OrderedJson& value) {
+  const auto require = [&](bool idle, const char* wanted) {
+    if (!idle && !value.is_null()) fail("{} must be {}, found {}", name, wanted, describe(value));
+    return true;
+  };
+  if (name == "stream") return require(value == false, "false");
+  if (name == "stream_options") return require(false, "null");
+  if (name == "suffix")
+    return require(value.is_string() && value.get<std::string>().empty(), "null or empty");
+  return name == "user";
+}
+
+void add_warning(const std::string& warning, Label& label) {
+  if (label.warning.find(warning) == std::string::npos)
+    label.warning += (label.warning.empty() ? "" : "; ") + warning;
+}
+
+// A result is made whole in memory, so one that could not be is refused before any work is done for it.
+void check_result_size(const Label& label, const Decoding& d) {
+  constexpr double kTokenBytes = 16;
+  constexpr double kLogprobBytes = 64;
+  const auto logprob_bytes = [](std::optional<int64_t> more) {
+    return more ? kLogprobBytes * (*more + 1) : 0;
+  };
+  double bytes = 0;
+  for (const PromptLabel& prompt : label.prompts) {
+    const double echoed_text = prompt.text ? prompt.text->size() : kTokenBytes * prompt.tokens.size();
+    const double scored_tokens = d.max_tokens + std::ssize(prompt.tokens);
+    bytes += d.n * (echoed_text + kTokenBytes * d.max_tokens + scored_tokens * logprob_bytes(label.logprobs));
+    bytes += prompt.length * logprob_bytes(label.prompt_logprobs);
+  }
+  if (bytes > kLargestResult) {
+    fail(
+        "the result could take {:.0f} MiB; the limit is {} MiB. Lower n, max_tokens or logprobs, or leave "
+        "out echo",
+        bytes / (1 << 20), kLargestResult >> 20);
+  }
+}
+
+// Calls `fill`, and turns its Error into a refusal.
+template <class Fill>
+ParsedLine parsed_or_refused(const Label& label, const Fill& fill) {
+  ParsedLine parsed{label};
+  try {
+    fill(parsed);
+  } catch (const Error& error) {
+    parsed = {label};
+    parsed.label.error = error.what();
+  }
+  return parsed;
+}
+
+}  // namespace
+
+RequestParser::RequestParser(Fields defaults, bool plain_text, const Model& model)
+    : defaults_(std::move(defaults)), plain_text_(plain_text), model_(model) {
+  defaults_.has_seed = false;  // The flag's seed is the job's.
+}
+
+const Tokenizer& RequestParser::tokenizer_for(const char* field) const {
+  if (model_.tokenizer == nullptr)
+    fail("{} is text, but this model has no tokenizer. Give --tokenizer, or use token ids", field);
+  return *model_.tokenizer;
+}
+
+// A word has other tokens after a space than at the start of a line, so both spellings are banned.
+void RequestParser::add_bad_word(const std::string& word, Decoding& decoding) const {
+  const Tokenizer& tokenizer = tokenizer_for("an entry of bad_words");
+  const size_t start = word.find_first_not_of(' ');
+  const std::string bare = start == std::string::npos ? word : word.substr(start);
+  decoding.bad_phrases.push_back(tokenizer.encode(bare, false));
+  if (start == std::string::npos) return;
+  if (!tokenizer.adds_leading_space()) {
+    decoding.bad_phrases.push_back(tokenizer.encode(" " + bare, false));
+    return;
+  }
+  // This tokenizer puts a space before every text, so that was the spelling after one. The other shows after
+  // a newline.
+  const Tokens lead = tokenizer.encode("\n", false);
+  const Tokens after = tokenizer.encode("\n" + bare, false);
+  if (after.size() > lead.size() && std::equal(lead.begin(), lead.end(), after.begin())) {
+    decoding.bad_phrases.emplace_back(after.begin() + lead.size(), after.end());
+  }
+}
+
+Tokens RequestParser::encode_prompt(const std::string& text, bool add_special, Label& label) const {
+  const Tokenizer& tokenizer = tokenizer_for("prompt");
+  Tokens tokens = tokenizer.encode(text, add_special);
+  if (!add_special || tokens.size() < 2 || tokens[0] != tokens[1]) return tokens;
+  if (const Tokens added = tokenizer.encode("", true); !added.empty() && added[0] == tokens[0]) {
+    add_warning(
+        "the prompt begins with the start token and the tokenizer added another; add_special_tokens false "
+        "gives one",
+        label);
+  }
+  return tokens;
+}
+
+void RequestParser::add_prompt(const OrderedJson& prompt, const Fields& fields, ParsedLine& parsed) const {
+  Label& label = parsed.label;
+  Request request{.decoding = fields.decoding};
+  if (prompt.is_string()) {
+    request.prompt = encode_prompt(prompt.get_ref<const std::string&>(), fields.add_special_tokens, label);
+  } else {
+    try {
+      request.prompt = token_list(prompt);
+    } catch (const Error& error) {
+      fail("prompt, if it is not a text, {}", error.what());
+    }
+  }
+  PromptLabel& shown = label.prompts.emplace_back();
+  if (fields.echo && (prompt.is_string() || prompt.empty())) shown.text = prompt.is_string() ? prompt : "";
+  if (request.prompt.empty() && model_.start_token) request.prompt = {*model_.start_token};
+  shown.length = std::ssize(request.prompt);
+  if (fields.echo) shown.tokens = request.prompt;
+
+  if (!fields.has_seed && !parsed.requests.empty())
+    request.decoding.seed = derive_seed(fields.decoding.seed, std::ssize(parsed.requests));
+  check_request(request, model_.limits);
+  parsed.requests.push_back(std::move(request));
+}
+
+void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) const {
+  Fields fields = defaults_;
+  for (const auto& [name, value] : body.items()) {
+    if (name != "prompt" && name != "model" && name != "best_of" && !check_unsupported_field(name, value))
+      set_field(name, value, fields);
+  }
+  Decoding& decoding = fields.decoding;
+  check_together(fields);
+  if (const OrderedJson best_of = body.value("best_of", OrderedJson());
+      !best_of.is_null() && best_of != decoding.n)
+    fail("best_of must equal n, which is {}, found {}", decoding.n, describe(best_of));
+
+  Label& label = parsed.label;
+  if (const OrderedJson model = body.value("model", OrderedJson()); model.is_string()) label.model = model;
+  label.echo = fields.echo;
+  label.logprobs = decoding.logprobs;
+  label.prompt_logprobs = decoding.prompt_logprobs;
+  label.warning = settings_without_effect(fields);
+  if (!fields.has_seed) decoding.seed = derive_seed(defaults_.decoding.seed, label.position);
+  for (const std::string& word : fields.bad_words) add_bad_word(word, decoding);
+  if (fields.echo && decoding.logprobs) {
+    decoding.prompt_logprobs = std::max(*decoding.logprobs, decoding.prompt_logprobs.value_or(0));
+  }
+
+  const auto prompt = body.find("prompt");
+  if (prompt == body.end()) fail("the field prompt is missing");
+  if (prompt->is_array() && !prompt->empty() && (prompt->front().is_string() || prompt->front().is_array())) {
+    if (prompt->size() > kMostPrompts)
+      fail("prompt may hold up to {} prompts, found {}", kMostPrompts, prompt->size());
+    for (const OrderedJson& each : *prompt) add_prompt(each, fields, parsed);
+  } else {
+    add_prompt(*prompt, fields, parsed);
+  }
+  check_result_size(label, decoding);
+}
+
+ParsedLine RequestParser::parse(const InputLine& input) const {
+  const Label label{.position = input.position,
+                    .line = input.line.number,
+                    .custom_id = input.custom_id,
+                    .enveloped = input.enveloped};
+  return parsed_or_refused(label, [&](ParsedLine& parsed) {
+    const OrderedJson object = parse_line(input.line, plain_text_);
+    parse_body(input.enveloped ? open_envelope(object) : object, parsed);
+  });
+}
+
+ParsedLine RequestParser::parse(const OrderedJson& body, int64_t position) const {
+  return parsed_or_refused({.position = position}, [&](ParsedLine& parsed) { parse_body(body, parsed); });
+}
+
+}  // namespace lockstep

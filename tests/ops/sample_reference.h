@@ -1,0 +1,18 @@
+#pragma once
+
+#include "backend/sampling.h"
+#include "ops/values.h"
+
+namespace lockstep::test {
+
+// Logits on a grid, so that two are either equal or far enough apart to stay distinct in fp32.
+Values grid_logits(Random& random, int64_t rows, int64_t vocab, double bound, double spacing = 0x1p-10);
+
+// Appends a request with its edits.
+void add_request(SampleBatch& batch, SampleRequest request, const std::vector<LogitEdit>& edits = {});
+std::vector<LogitEdit> random_edits(Random& random, int64_t vocab, int64_t count);
+
+// Judges `results` by backend/request.h, in double precision. Empty if all is well.
+std::string sample_faults(const Values& logits, const SampleBatch& batch, const SampleResults& results);
+
+}  // namespace lockstep::test

@@ -6,7 +6,7 @@ source scripts/setup.sh
 
 need_packages "${BUILD_PACKAGES[@]}" libgtest-dev libgmock-dev librapidcheck-dev libboost-context-dev \
   dpkg-dev iproute2 make patchelf
-need_python pytest huggingface_hub jinja2 'tokenizers<1'
+need_python pytest pytest-xdist huggingface_hub 'importlib_metadata>=7' jinja2 'tokenizers<1'
 # What the tests compare with, and the harness that they run. None needs PyTorch.
 need_python 'transformers>=5.27,<6' sentencepiece protobuf openai 'lm_eval>=0.4.13,<0.5' requests
 old_hub=.venv/huggingface_hub-0.36  # The last that transformers 4 takes.
@@ -17,4 +17,4 @@ configure release -DLOCKSTEP_BUILD_TESTS=ON -DLOCKSTEP_CUTE_INCLUDE_DIR="$cute" 
 cmake --build build
 [[ ! -f build/lib/liblockstep_cuda.so ]] || need_python nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 ctest --test-dir build --output-on-failure -j "$(nproc)"
-pytest -q -rs
+pytest -q -rs -n "$(nproc)" --dist worksteal

@@ -1,7 +1,6 @@
 """A running `lockstep generate`, spoken to in JSON Lines."""
 
 import contextlib
-import importlib.metadata
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ import sys
 import threading
 import urllib.parse
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,21 +29,22 @@ class LockstepWarning(UserWarning):
     """A warning, in the engine's own words."""
 
 
-def _clone() -> Path:
-    """The clone that this package was installed from, or that it lies in."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        origin = json.loads(importlib.metadata.distribution("lockstep").read_text("direct_url.json") or "{}")
-        url = urllib.parse.urlparse(origin.get("url", ""))
-        if url.scheme == "file":
-            return Path(urllib.parse.unquote(url.path))
-    return Path(__file__).resolve().parents[2]
+def _clones() -> Iterator[Path]:
+    """The clone that this package lies in, then the one that it was installed from."""
+    yield Path(__file__).resolve().parents[2]
+    import importlib_metadata  # Only now: a clone that is used in place needs nothing installed.
+
+    for installed in importlib_metadata.distributions(name="lockstep"):
+        if installed.origin and installed.origin.url.startswith("file://"):
+            yield Path(urllib.parse.unquote(installed.origin.url.removeprefix("file://")))
 
 
 def find_program() -> str:
-    if named := os.environ.get("LOCKSTEP_PROGRAM"):
-        return named
-    if found := shutil.which("lockstep") or shutil.which(_clone() / "build" / "bin" / "lockstep"):
+    if found := os.environ.get("LOCKSTEP_PROGRAM") or shutil.which("lockstep"):
         return found
+    for clone in _clones():
+        if found := shutil.which(clone / "build" / "bin" / "lockstep"):
+            return found
     raise LockstepError(
         "found no lockstep program. Build or install it, then put it on PATH or name it in LOCKSTEP_PROGRAM"
     )

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Compares two builds, for a change that should alter neither results nor speed.
 
-Usage: scripts/compare_builds.py BEFORE AFTER [bits] [launches] [speed], where the first two are build folders.
+Usage: scripts/compare_builds.py BEFORE AFTER CHECK..., where the first two are build folders.
 """
 
 import argparse

@@ -7,7 +7,7 @@
 namespace lockstep {
 
 struct SchedulerOptions {
-  StepLimits limits;  // limits.runs is the number of batch slots in the batch.
+  StepLimits limits;  // limits.runs is the number of batch slots.
   CacheOptions cache;
   int32_t micro_batches = 1;   // Steps that are in flight at once in a pipeline, and share the sequences.
   bool fixed_batches = false;  // Admit no sequence until the whole batch has ended.
@@ -30,7 +30,8 @@ class Scheduler {
   // Dropping it frees the sequence's batch slot and cache at once.
   using Handle = std::unique_ptr<Sequence, Remove>;
 
-  // Whose one row of a step's logits is. It names the sequence, which may end before the row is used.
+  // The token that one row of a step's logits follows. It holds no pointer to the sequence, since that may end
+  // before the row is used.
   struct Output {
     uint64_t request = 0;
     int32_t index = 0;

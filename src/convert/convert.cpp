@@ -28,7 +28,7 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
                   requantize ? options.quantization : model.checkpoint.quantization};
   struct Progress {
     size_t index;  // Among shards.tensors.
-    int64_t end;   // Of the rows or columns that earlier ranks took.
+    int64_t end;   // How many rows or columns have been given to a file so far.
   };
   std::map<std::string, Progress> progress;
   for (int rank = 0; rank < options.ranks; ++rank) {
@@ -54,7 +54,8 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
   return shards;
 }
 
-// For ShardSet::source. Shards that are rounded anew are no longer what their own source would give.
+// The fingerprint of the original checkpoint, for ShardSet::source. Shards made from shards inherit it,
+// unless they may be rounded a second time and so differ from a direct conversion of the original.
 std::string source_of(const Checkpoint& checkpoint, const ConvertOptions& options) {
   if (!checkpoint.holds_segments) return fingerprint_of(checkpoint, Coverage::Whole);
   const bool may_round_twice = options.dtype || checkpoint.quantization != Quantization::None;

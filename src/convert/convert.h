@@ -13,10 +13,10 @@ struct ConvertOptions {
   std::filesystem::path output_dir;  // The shards go to output_dir/<ranks>-gpu.
   int ranks = 1;
   std::optional<DType> dtype;                      // Of matrices. Unset: each stays as it is stored.
-  Quantization quantization = Quantization::None;  // Int8 or Int4. None keeps a source's.
+  Quantization quantization = Quantization::None;  // Int8 or Int4. None: as the source is stored.
   bool overwrite = false;
   std::optional<std::filesystem::path> tokenizer;  // A folder. Unset: the source's.
-  std::string tokenizer_name;                      // As the user gave it.
+  std::string tokenizer_name;                      // As the user gave it, for messages.
 };
 
 // Logs its progress. Until it returns, the target holds what it held before, or no checkpoint.

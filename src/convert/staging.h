@@ -14,8 +14,8 @@ class Staging {
   ~Staging();
 
   const std::filesystem::path& folder() const { return folder_; }
-  // Moves the files to the target. The manifest goes first and comes back last, so a kill in between leaves a
-  // folder that is plainly unfinished.
+  // Moves the files to the target. The target's old manifest is removed first and the new one is written
+  // last, so a kill in between leaves a folder with no manifest, which marks it as unfinished.
   void commit(const std::filesystem::path& target, const std::string& manifest) const;
 
  private:

@@ -8,8 +8,9 @@
 
 namespace lockstep {
 
-// A vector that is copied in constant time, as a beam is at every step. It is a shallow tree whose nodes the
-// copies share; a write duplicates the shared nodes on its own path. Copies must stay on one thread.
+// A copy-on-write vector that is copied in constant time, because beam search copies its beams at every step.
+// It is a tree with 16 children to a node. Copies share nodes, and a write duplicates only the shared nodes
+// between the root and its item. Copies must stay on one thread.
 template <class Item>
 class SharedVector {
  public:
@@ -76,7 +77,7 @@ class SharedVector {
     return node != nullptr ? *static_cast<const Leaf*>(node) : unset;
   }
 
-  // Makes the node this vector's alone.
+  // Returns the node ready for writing: created if it is null, and copied if another vector shares it.
   template <class Kind>
   static Kind& own(Node& node) {
     if (!node) {
@@ -88,7 +89,7 @@ class SharedVector {
   }
 
   Node root_;
-  int root_shift_ = 0;  // How many low bits of an index choose among the items below one child of the root.
+  int root_shift_ = 0;  // index >> root_shift_ selects a child of the root. 0 while the root is a Leaf.
   int64_t size_ = 0;
 };
 

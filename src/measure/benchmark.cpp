@@ -37,8 +37,8 @@ class Passes {
   Passes(Session& session, Engine& engine, int64_t prompt_length)
       : session_(session), engine_(engine), prompt_length_(prompt_length) {}
 
-  // Decode is timed from the last request's first token to the first request's end, when the batch is full
-  // and holds no prompt; or, if some end sooner than that, to the job's end.
+  // Decode is timed while the batch is full and holds no prompt: from when every request has its first token
+  // until one request ends. If one has already ended by then, it is timed until all have.
   PassTimes run(int64_t requests, int64_t output_length, OpProfiler* prefill = nullptr,
                 OpProfiler* decode = nullptr) {
     const int64_t prefilled_before = engine_.stats().prefilled_requests;
@@ -106,7 +106,8 @@ BenchmarkReport run_benchmark(World& world, Session& session, const BenchmarkSha
     passes.run(shape.batch, 1, &prefill_ops);
     report.prefill.ops = per_token(prefill_ops);
     report.decode.ops = per_token(decode_ops);
-    // Profiled steps are not recorded, so one more pass keeps the recording out of the timed ones.
+    // A GPU records each size of decode step as a graph on first use, but not while it is profiled. One more
+    // pass makes those recordings before the timing starts.
     if (session.backend().info().capabilities.replays_steps) passes.run(shape.batch, shape.output_length);
 
     const int64_t requests = shape.requests > 0 ? shape.requests : shape.batch;
@@ -124,9 +125,8 @@ BenchmarkReport run_benchmark(World& world, Session& session, const BenchmarkSha
     report.decode.tokens_per_s = median(decode);
     report.output_tokens_per_s = median(output);
   });
-  // A shared host may have been slow when the ceilings were first measured, which would flatter the run. A
-  // device
-  // with memory of its own has none left to measure with.
+  // A busy host may have lowered the first measurement of the ceilings, which would flatter the run, so
+  // measure again and keep the higher. Not on a GPU, where the cache may have taken the memory for that.
   if (!session.backend().info().capabilities.own_memory) {
     const Ceilings after = session.backend().tuner().measure_ceilings();
     report.ceilings = {std::max(report.ceilings.read_bytes_per_s, after.read_bytes_per_s),

@@ -18,7 +18,7 @@ struct PhaseReport {
   // From a separate pass that waits after each op, on the first rank; per token of the phase.
   std::vector<OpCost> ops;
 
-  // The least time that the ops could take, over the time that the phase took.
+  // The ops' roofline time divided by the phase's measured time: 1 means running at the hardware's limits.
   double share_of_floor(const Ceilings& ceilings) const;
   double bytes_per_s() const;
   double flops() const;

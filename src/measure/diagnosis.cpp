@@ -27,7 +27,7 @@ void report_machine(const Report& report) {
   }
 }
 
-// Returns whether every rank passed with nothing left out.
+// Returns whether the check passed on every rank without having to turn off a fast path (see Variants).
 bool check_and_report(World& world, RankLayout& layout, Backend& gpu, const GpuCheckRequest& request,
                       const Report& report) {
   const CheckRecord record = check_gpu(world, layout, gpu, request);
@@ -41,7 +41,8 @@ bool check_and_report(World& world, RankLayout& layout, Backend& gpu, const GpuC
   return !on_any_rank(world.all(), !record.left_out.empty());
 }
 
-// Every rank holds each of these models whole, so any number of ranks can test their sums.
+// The check for when no model is named. These models are not split: every rank holds each one whole, so the
+// check, sums over ranks included, works with any rank count.
 bool check_test_models(World& world, RankLayout& layout, Backend& gpu, const RunOptions& options,
                        const Report& report) {
   bool sound = true;

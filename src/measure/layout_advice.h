@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// GPUs that need not be here. The default rates are an H100's, as others have measured them.
+// The GPUs to plan for, which need not be present. The default rates are others' measurements of an H100.
 struct Cluster {
   int64_t gpus = 0;
   int64_t bytes_each = 0;

@@ -32,7 +32,7 @@ void OpProfiler::measure(const std::string& name, double bytes, double flops,
   cost->flops += flops;
 }
 
-// As stored, not as packed: a back end's padding is its own loss.
+// Leaves out the padding of a back end's packed layout, since reading that is avoidable work.
 double OpProfiler::weight_bytes(const MatrixShape& shape) const {
   const Quantization q = shape.quantization;
   if (is_grouped(q)) return shape.rows * group_count(shape.cols) * (group_bytes(q) + sizeof(uint16_t));

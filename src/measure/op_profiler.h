@@ -12,14 +12,15 @@ struct OpCost {
   std::string name;
   int64_t calls = 0;
   double seconds = 0;
-  double bytes = 0;  // Of weights, cache and state: what cannot stay in a processor's caches.
+  double bytes = 0;  // Of weights, KV cache and state. Activations are assumed to stay in on-chip caches.
   double flops = 0;  // Of matrix products.
 
-  // The least time that this work could take.
+  // The roofline time: the longer of reading `bytes` and computing `flops` at the device's peak rates.
   double floor_seconds(const Ceilings& ceilings) const;
 };
 
-// Times each op alone, the parts of a fused one too, and counts the work that it cannot avoid.
+// Times each op by waiting for the device before and after it, and counts the bytes and flops that it cannot
+// avoid. A fused op is run and timed as its separate parts.
 class OpProfiler final : public StepProfiler, private Ops {
  public:
   explicit OpProfiler(Backend& backend) : backend_(backend) {}

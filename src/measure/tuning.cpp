@@ -72,7 +72,7 @@ Profile tune_model(World& world, const ModelSource& source, RunOptions options, 
   world.watchdog().set_limit(0);  // The other ranks wait for as long as the timing takes.
   if (world.rank() != 0) return {};
 
-  // Only one matrix at a time has to fit here.
+  // The budget is unlimited because the model is never loaded: only one matrix at a time has to fit.
   const PlanQuestion question{source, *backend, options, {.tensor = ranks}, INT64_MAX / 2};
   std::set<GemmKey> keys;
   for (int rank = 0; rank < ranks; ++rank) {

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// The keys for steps of up to `max_rows` tokens, of which up to `max_outputs` need logits.
+// The GEMMs to tune for steps of up to `max_rows` tokens, of which up to `max_outputs` need logits.
 std::vector<GemmKey> gemm_keys(const std::vector<MatrixShape>& layer_gemms, const MatrixShape& head,
                                int64_t max_rows, int64_t max_outputs);
 
@@ -13,8 +13,8 @@ struct GemmWinner {
   GemmTiming timing;
   double default_seconds = 0;
 };
-// `time_all` times every candidate, the default first. Another than the default wins only if it is clearly
-// faster each time that they are timed again.
+// `time_all` times every candidate, the default first. The fastest replaces the default only if it stays
+// clearly faster over several calls of `time_all`.
 GemmWinner confirmed_winner(const std::function<std::vector<GemmTiming>()>& time_all);
 
 // Collective. Tunes for a run with `ranks` tensor ranks. `keys_of` says which GEMMs a rank with a given plan

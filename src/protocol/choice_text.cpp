@@ -13,8 +13,8 @@ int64_t count_characters(std::string_view text) {
   return std::ssize(text) - std::ranges::count_if(text, continues_a_character);
 }
 
-// The bytes at the start of a completion that belong to a character of the prompt. The engine decodes a
-// completion by itself, so its text begins with one U+FFFD for each.
+// A prompt given as token ids can end within a UTF-8 character. Returns the continuation bytes with which the
+// completion then begins. The engine decodes a completion by itself, so its text has a U+FFFD for each.
 std::string leading_part_of_character(const Tokenizer& tokenizer, const Completion& completion) {
   std::string bytes;
   std::string_view text = completion.text;
@@ -31,7 +31,7 @@ std::string leading_part_of_character(const Tokenizer& tokenizer, const Completi
 // Counts the characters of a text as its tokens are decoded.
 class CharacterCounter {
  public:
-  // How many characters there would be if these bytes ended the text. An unfinished one counts too.
+  // The character count if `bytes` were added and the text ended there. An unfinished character counts too.
   int64_t after(std::string_view bytes) const {
     Utf8Stream stream = stream_;
     std::string text;
@@ -39,7 +39,7 @@ class CharacterCounter {
     stream.finish(text);
     return whole_ + count_characters(text);
   }
-  // Returns the index of the character in which the bytes begin.
+  // Adds a token's bytes, and returns the index of the character in which they begin.
   int64_t add(std::string_view bytes) {
     const int64_t place = bytes.empty() ? after("") : after(bytes.substr(0, 1)) - 1;
     std::string text;
@@ -72,7 +72,7 @@ std::vector<int64_t> text_offsets(const Tokenizer& tokenizer, const PromptLabel*
                                   const Completion& completion, std::string_view text) {
   std::vector<int64_t> offsets;
   CharacterCounter counter;
-  int64_t unshown = 0;  // The characters that the tokenizer put before the prompt.
+  int64_t unshown = 0;  // Characters that the prompt's tokens have and `text` lacks, such as a leading space.
   if (echoed != nullptr) {
     for (const int32_t token : echoed->tokens) offsets.push_back(counter.add(tokenizer.bytes_of(token)));
     unshown = counter.after("") - count_characters(choice_text(tokenizer, echoed, {}));

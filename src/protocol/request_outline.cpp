@@ -18,7 +18,7 @@ std::string_view leading_string(std::string_view text) {
   return text.substr(0, end + 1);
 }
 
-// One spelling for each JSON string. Empty if it is not valid.
+// Respells a quoted JSON string, so that equal strings match however they were escaped. Empty if invalid.
 std::string canonical(std::string_view string) {
   const Json value = Json::parse(string, nullptr, false);
   return value.is_string() ? value.dump() : "";

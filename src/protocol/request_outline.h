@@ -5,17 +5,17 @@
 
 namespace lockstep {
 
-// What the top-level keys of a request line say. They can be seen even where the line is not valid JSON, so
-// that its error record can still be joined to it.
+// What a quick scan of a request line's top-level keys finds. The scan also works on a line that is not valid
+// JSON, so that the error result for such a line can still carry its custom_id.
 struct RequestOutline {
-  // As JSON, a number with its digits as they were written. Empty if there is none, or it cannot be read.
+  // As JSON text: a quoted string, or a number exactly as written. Empty if absent, null or unreadable.
   std::string custom_id;
   bool has_unreadable_id = false;
   bool has_prompt = false;
   bool has_body = false;
   bool has_route = false;  // A method or a url.
 
-  // In the OpenAI Batch envelope.
+  // Whether the line has the OpenAI Batch form, which wraps the request: {"method", "url", "body": {...}}.
   bool enveloped() const { return has_body || (has_route && !has_prompt); }
 };
 

@@ -44,7 +44,8 @@ float log_probability(float logit, const LogitSummary& summary) {
 
 float just_above(float value) { return std::nextafter(value, kInfinity); }
 
-// This rank's slices, every rank's, and the rows joined up.
+// The size of gathered_. For kGatherRows rows of logits, it holds this rank's slices, then all ranks' slices
+// as all_gather() leaves them, then the whole rows.
 int64_t gather_floats(int ranks, int64_t vocab) {
   return ranks == 1 ? 0 : kGatherRows * ((1 + ranks) * ceil_div(vocab, ranks) + vocab);
 }
@@ -215,8 +216,9 @@ Draw CpuSampler::draw(const SampleRequest& request, float* values, Range tokens,
   const float nucleus =
       request.top_p < 1 ? request.top_p * kernels_.mass_at_least(values, count, max, floor) : 0;
   if (request.min_p > 0) floor = std::max(floor, std::min(max, max + std::log(request.min_p)));
-  // Top-p needs no sorting: a winner that lies inside the nucleus is the nucleus's winner too, and one that
-  // lies outside rules out all that are no more likely.
+  // Top-p without sorting: take the token with the largest value plus noise, and accept it if the likelier
+  // tokens hold less than top_p of the probability. Otherwise it and all that are no likelier lie outside the
+  // nucleus, so raise the floor above it and repeat. A token's noise is the same in every round.
   for (;;) {
     const Draw winner = kernels_.draw(values, tokens, floor, request);
     const float z = values[winner.token - tokens.begin];
@@ -235,7 +237,7 @@ void CpuSampler::find_best(const float* values, int64_t count, int64_t wanted, i
   std::make_heap(order, order + wanted, better);  // With the worst on top.
   for (int64_t i = wanted;
        (i = kernels_.find_at_least(values, i, count, just_above(values[order[0]]))) < count; ++i) {
-    if (!better(static_cast<int32_t>(i), order[0])) continue;  // Nothing is just above infinity.
+    if (!better(static_cast<int32_t>(i), order[0])) continue;  // A tie at +infinity passes the search.
     std::pop_heap(order, order + wanted, better);
     order[wanted - 1] = static_cast<int32_t>(i);
     std::push_heap(order, order + wanted, better);

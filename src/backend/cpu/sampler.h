@@ -11,8 +11,9 @@
 
 namespace lockstep::cpu {
 
-// Turns logits into tokens. Most requests need only each rank's winner and its share of the softmax's sum.
-// Those with filters or alternatives need the whole row, which the ranks then gather.
+// Turns logits into tokens. Each rank holds a slice of the vocabulary. For most requests the ranks exchange
+// only their slice's best token and its part of the softmax's denominator. Top-k, top-p, min-p, alternatives
+// and beam search need the whole row of logits, which the ranks then gather.
 class CpuSampler final : public Sampler {
  public:
   // `group` is null for a rank on its own.
@@ -22,7 +23,7 @@ class CpuSampler final : public Sampler {
 
   void sample(const Matrix& logits, const SampleBatch& batch) override;
   void collect(SampleResults& results) override;
-  // What sampled_token(index) stands for.
+  // The token that request `index` of the latest sample() gave, or 0 if it gave none. See sampled_token().
   int32_t latest_token(int32_t index) const;
 
  private:
@@ -32,11 +33,11 @@ class CpuSampler final : public Sampler {
     Range tokens;
   };
 
-  // What a request comes to within one slice.
+  // A request's best token within one slice. combine() picks the winner among the slices' verdicts.
   struct Verdict {
     LogitSummary summary;
     int32_t token = kAllBanned;
-    float key = 0;  // The slice with the largest wins.
+    float key = 0;  // The token's edited value, with noise if it is drawn. The largest key wins.
     float logit = 0;
   };
 
@@ -57,9 +58,9 @@ class CpuSampler final : public Sampler {
   ThreadPool& pool_;
   Group* group_;
   int64_t vocab_;
-  ThreadScratch scratch_;  // A row of values, then a row of token ids.
-  std::vector<int64_t> first_alternatives_;
-  std::vector<Verdict> verdicts_;  // This rank's, then every rank's.
+  ThreadScratch scratch_;  // For each thread: [vocab] edited logits, then [vocab] token ids.
+  std::vector<int64_t> first_alternatives_;  // Each request's offset in SampleResults::alternatives.
+  std::vector<Verdict> verdicts_;            // This rank's [request], then the gathered [rank, request].
   Buffer gathered_;
   std::array<SampleResults, 2> results_;  // Call n of sample() fills results_[n % 2].
   int64_t started_ = 0;

@@ -25,8 +25,8 @@ std::string lower(std::string_view text) {
 
 std::string section_name(std::string_view section) { return lower(trim(section.substr(0, kSectionBytes))); }
 
-// What inih should see of a line. It would take an indented line for more of the value above, and knows
-// nothing of `#` after a value or of the quotes and empty cells that a spreadsheet adds.
+// Cleans a line for inih, the ini parser. Removes indentation, which inih would take for more of the value
+// above; a trailing comment; and the quotes and commas that a spreadsheet's CSV export puts around a line.
 std::string_view essentials(std::string_view line) {
   line = unquote(trim(line, " \t,"));
   bool in_quotes = false;
@@ -38,7 +38,7 @@ std::string_view essentials(std::string_view line) {
   return line;
 }
 
-// What inih calls back: it takes the lines from here, and leaves the entries.
+// The state of inih's two callbacks: read_line() feeds it `lines`, and add_entry() collects what it parses.
 struct Parser {
   std::vector<Line> lines;
   int lines_read = 0;
@@ -59,7 +59,7 @@ struct Parser {
   }
 };
 
-// No number holds `#` or `;`, so after one they begin a comment even without a blank.
+// Parses a number. `#` or `;` cannot be part of one, so here they begin a comment even with no blank before.
 template <class Number>
 std::optional<Number> number_in(std::string_view text) {
   text = trim(text.substr(0, text.find_first_of("#;")));

@@ -60,7 +60,8 @@ enum class Kind {
   Tensor
 };
 
-// Values refer to each other by index, so no shape of input can make anything recurse.
+// An unpickled object. Values refer to each other by index into Unpickler::values_, so neither reading nor
+// destroying them recurses, however deeply the input nests.
 struct Value {
   Kind kind = Kind::None;
   int64_t integer = 0;
@@ -216,7 +217,7 @@ class Unpickler {
       case Opcode::LongBinGet: recall(read<uint32_t>()); break;
       case Opcode::BinPersId: push({.kind = Kind::Storage, .items = pop(1)}); break;
       case Opcode::Reduce: reduce(); break;
-      case Opcode::Build: pop(); break;  // The modules' version numbers.
+      case Opcode::Build: pop(); break;  // Drops the state dict's _metadata: its modules' version numbers.
       case Opcode::Global: {
         const std::string_view module = read_line();
         push_global(module, read_line());
@@ -250,7 +251,8 @@ class Unpickler {
   }
 
   PickledTensor tensor(const Value& value) {
-    // (storage, offset, shape, strides, requires_grad, hooks), and ("storage", type, key, device, elements).
+    // `arguments` are those of _rebuild_tensor_v2: (storage, offset, shape, strides, requires_grad, hooks).
+    // `storage` is the storage's persistent id: ("storage", type, key, device, elements).
     const std::vector<size_t>& arguments = values_[value.items[0]].items;
     const size_t storage_id = expect(arguments[0], Kind::Storage, "a storage").items[0];
     const std::vector<size_t>& storage = expect(storage_id, Kind::Tuple, "a storage's id").items;

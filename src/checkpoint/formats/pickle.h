@@ -8,7 +8,8 @@ namespace lockstep {
 
 inline constexpr int64_t kMaxPickleBytes = 2'000'000;
 
-// A view of one of a torch.save archive's storages. Offset and strides count elements.
+// A tensor as torch.save records it: a strided view of a storage, which is a flat array in the archive's
+// member data/<storage_key>. Offset and strides count elements.
 struct PickledTensor {
   std::string storage_type;  // "FloatStorage"
   std::string storage_key;

@@ -40,7 +40,7 @@ class Archive {
     auto& archive = *static_cast<Archive*>(self);
     try {
       return archive.answer(data, length, command);
-    } catch (const std::exception& error) {  // It must not pass through C.
+    } catch (const std::exception& error) {  // An exception must not unwind through libzip, which is C.
       archive.failure_ = error.what();
       zip_error_set(&archive.error_, ZIP_ER_READ, EIO);
       return -1;

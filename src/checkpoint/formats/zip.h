@@ -7,7 +7,7 @@ namespace lockstep {
 struct ZipMember {
   std::string name;
   BytesPtr bytes;       // The first read checks the whole member's CRC.
-  BytesPtr unverified;  // The same bytes, for a look at a header.
+  BytesPtr unverified;  // The same bytes with no CRC check, to read a header without reading the rest.
 };
 
 // The members of an archive, in order. Weights are read in slices, so none may be compressed.

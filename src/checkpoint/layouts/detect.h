@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-bool holds_weights(const std::filesystem::path& folder);  // Of its own, in any layout.
-// The finished N-gpu folders in it, by rank count.
+bool holds_weights(const std::filesystem::path& folder);  // In any layout, not counting N-gpu subfolders.
+// Its subfolders such as "2-gpu" that hold a finished conversion for that many ranks, fewest ranks first.
 std::vector<std::filesystem::path> rank_folders(const std::filesystem::path& folder);
 
 // Finds out which layout the folder has. Among several N-gpu folders, `preferred_ranks` is taken if it is

@@ -120,7 +120,8 @@ class Translator {
       put(to + "attention.query_key_value.bias", head_by_head(qkv_biases(from)));
       put(to + "attention.dense.weight", transposed(attention_out(from)));
       mlp(to + "mlp.dense_h_to_4h", to + "mlp.dense_4h_to_h", from);
-      // Both output biases are stored divided by the rank count. Parallel blocks need only their sum.
+      // Attention's and the MLP's output biases are stored divided by the rank count. With a parallel
+      // residual only their sum is stored, so attention gets the sum and the MLP gets zeros.
       const TensorPtr first = vector(from + (parallel ? "mlp.attention.bias.sum" : "attention.dense.bias"));
       put(to + "attention.dense.bias", times(first, ranks_));
       put(to + "mlp.dense_4h_to_h.bias",
@@ -129,7 +130,8 @@ class Translator {
   }
 
  private:
-  // By the folder's name where it has the usual one, so that a missing file is reported as missing.
+  // Trusts a folder name such as 2-gpu over counting files, so that a missing rank's file is reported as
+  // missing and not taken for a smaller rank count.
   static int64_t count_ranks(const fs::path& folder) {
     if (const std::optional<int> ranks = ranks_in_name(fs::canonical(folder).filename().string()))
       return *ranks;
@@ -164,7 +166,7 @@ class Translator {
     return parts;
   }
 
-  // Each rank's file holds its heads of q, then of k, then of v.
+  // Each rank's file holds its heads of q, then of k, then of v. Returns the whole q, k and v.
   std::vector<TensorPtr> thirds(const std::vector<TensorPtr>& files, Axis axis) const {
     const int64_t size = model_.width / ranks_;
     std::vector<TensorPtr> qkv;
@@ -187,6 +189,7 @@ class Translator {
                   Axis::Rows);
   }
 
+  // Fuses q, k and v in GPT-NeoX's order: head 0's q, k and v, then head 1's, and so on.
   TensorPtr head_by_head(const std::vector<TensorPtr>& qkv) const {
     std::vector<TensorPtr> parts;
     for (int64_t head = 0; head < model_.heads; ++head) {
@@ -201,7 +204,7 @@ class Translator {
                   Axis::Rows);
   }
 
-  // All but the output bias.
+  // Adds the MLP's tensors, except the bias of `down`, which the caller adds.
   void mlp(const std::string& up, const std::string& down, const std::string& layer) {
     const int64_t share = model_.mlp_width / ranks_;
     const auto oriented = [&](const TensorPtr& matrix) {
@@ -230,7 +233,7 @@ class Translator {
   std::shared_ptr<std::optional<File>> open_file_ = std::make_shared<std::optional<File>>();
 };
 
-// The one section of a config.ini.
+// The section of a config.ini that describes the model: [gptj], [gpt] or [gptneox].
 class Section {
  public:
   explicit Section(const fs::path& path) : ini_(Ini::read(path)) {
@@ -238,7 +241,7 @@ class Section {
          {std::pair{"gptj", Family::GptJ}, {"gpt", Family::Gpt2}, {"gptneox", Family::GptNeoX}}) {
       if (!ini_.has_section(name)) continue;
       name_ = name;
-      // GPT-J is found under [gpt] too, and only it has rotary embeddings there.
+      // A [gpt] section describes GPT-2, or GPT-J if it has a key for rotary embeddings.
       const bool rotary = ini_.has(name, "rotary_dim") || ini_.has(name, "rotary_embedding");
       family_ = family == Family::Gpt2 && rotary ? Family::GptJ : family;
       if (name_ == "gpt") require_plain_gpt();
@@ -322,7 +325,7 @@ class Section {
 
   Json token(const char* key) const { return is_none(key) ? Json() : Json(ini_.integer(name_, key)); }
 
-  // The same section describes OPT and BLOOM, through keys like these.
+  // FasterTransformer also uses [gpt] for OPT and BLOOM, which these keys tell apart. Refuses such models.
   void require_plain_gpt() const {
     for (const auto& [key, value] : {std::pair{"model_variant", "gpt"},
                                      {"layernorm_type", "pre_layernorm"},
@@ -346,8 +349,8 @@ class Section {
       return rotated;
     };
     if (family_ == Family::GptNeoX) {
-      // Half a dimension more keeps the fraction from rounding down. FasterTransformer has only the tanh
-      // GELU.
+      // The model truncates head_dim * rotary_pct to an integer, so the 0.5 keeps a rounding error from
+      // losing a dimension. gelu_fast is the tanh GELU, the only one that FasterTransformer has.
       const double fraction = (static_cast<double>(rotary_dim()) + 0.5) / static_cast<double>(head_dim);
       const bool parallel = ini_.boolean(name_, "use_gptj_residual", true);
       return {{"model_type", "gpt_neox"},           {"hidden_size", model.width},

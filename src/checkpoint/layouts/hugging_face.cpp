@@ -41,7 +41,8 @@ void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tens
   if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), tensor->origin());
 }
 
-// A file that was not saved again may hold an old copy of a tensor, so the one that the index names wins.
+// A tensor may be in several files, as when a stale one is left from an earlier save. The copy in the file
+// that the index names wins. Without such a copy, the tensor must be in only one file.
 TensorMap read_tensors(const fs::path& weights, const std::vector<fs::path>& files) {
   if (weights.extension() != ".json") return read_weight_file(weights);
   const JsonObject places = JsonObject::read(weights).object("weight_map");

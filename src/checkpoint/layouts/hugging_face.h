@@ -9,7 +9,7 @@ namespace lockstep {
 // The weight file or index that would be read, if there is one.
 std::optional<std::filesystem::path> find_hugging_face_weights(const std::filesystem::path& folder);
 
-// That file, or all that the index lists. Throws if one is missing.
+// `weights` itself or, if it is an index, all the files that it lists. Throws if one of those is missing.
 std::vector<std::filesystem::path> hugging_face_weight_files(const std::filesystem::path& weights);
 
 Checkpoint open_hugging_face(const std::filesystem::path& folder);

@@ -59,7 +59,7 @@ class Shards {
     }
     layers_ = (first.size() - fixed) / kArraysPerLayer;
 
-    // Each shard has an equal part of the outputs of q, which is square.
+    // q is [width, width], split evenly by columns, so the shape of one part gives the number of shards.
     const Tensor& q = *first[kArraysBefore];
     if (q.shape().size() != 2 || q.cols() == 0 || q.rows() % q.cols() != 0) {
       fail("{} has shape {}; expected [width, width / shards]", q.origin(), shape_text(q.shape()));
@@ -77,13 +77,14 @@ class Shards {
   size_t layers() const { return layers_; }
   int64_t rows_of(size_t index) const { return shards_[0][index]->rows(); }
 
-  // `shape` is of one shard's array.
+  // Joins every shard's array number `index` along `axis`. `shape` is that of one shard's array.
   TensorPtr split(size_t index, const Shape& shape, Axis axis) const {
     return joined(copies(index, shape), axis);
   }
 
-  // A vector that every shard holds. The model either reads shard 0's alone, so that the others keep their
-  // initial zeros or ones, or sums them all, so that they stay equal.
+  // A bias or norm weight of which every shard has a copy. mesh-transformer-jax uses some from shard 0 alone,
+  // so the other copies keep their initial zeros or ones: the result is shard 0's. It sums the rest over the
+  // shards, so their copies stay equal: the result is shard 0's times the shard count.
   TensorPtr replicated(size_t index, int64_t size) const {
     const Arrays arrays = copies(index, {size});
     if (arrays.size() == 1) return arrays[0];
@@ -140,7 +141,7 @@ Checkpoint open_mesh_jax(const fs::path& folder, const std::optional<JsonObject>
   std::vector<fs::path> files;
   const Shards shards(folder, files);
   const int64_t width = shards.rows_of(0);
-  // These three are one shard's.
+  // The sizes of one shard's part, not of the whole model.
   const int64_t heads_width = width / shards.count();
   const int64_t vocab = shards.rows_of(1);
   const int64_t mlp = shards.rows_of(kArraysBefore + 4);

@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-// The Hugging Face config that means the same as a state-spaces one. Throws for options that have no such
-// meaning, such as attention layers.
+// Translates a config.json of the original Mamba code (state-spaces/mamba) into Hugging Face's keys. Throws
+// for options that have no equivalent there, such as attention layers.
 JsonObject translate_original_mamba(const JsonObject& original);
 
 }  // namespace lockstep

@@ -25,7 +25,8 @@ struct ShardedTensor {
   DType dtype = DType::F32;
   Quantization quantization = Quantization::None;
   Axis axis = Axis::Rows;
-  // How many rows or columns each rank's file holds, in order. What ranks share goes to the first of them.
+  // How many rows or columns each rank's file holds, in order. Those that several ranks load are stored once,
+  // in the file of the lowest such rank.
   std::vector<int64_t> shares;
 };
 
@@ -35,7 +36,7 @@ struct ShardSet {
   int ranks = 1;
   Quantization quantization = Quantization::None;
   std::vector<ShardedTensor> tensors;
-  std::string source;  // As Checkpoint::source; empty if it is not known.
+  std::string source;  // The fingerprint of the checkpoint being converted; empty if it is not known.
 };
 
 int64_t shard_bytes(const ShardSet& shards);  // Of the ranks' files.

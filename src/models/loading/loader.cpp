@@ -12,8 +12,8 @@ namespace {
 
 constexpr int64_t kBlockElements = 1 << 20;
 
-// A weight is joined from blocks of stored tensors. This says where one of them goes, among the rows that are
-// being loaded.
+// A weight is joined from blocks of stored tensors, and loaded a range of rows at a time. This says where one
+// block goes in the buffer for that range: from (row, col) on, in every row_step-th row.
 struct Placement {
   const Tensor* tensor;
   Block block;
@@ -27,7 +27,7 @@ struct Placement {
   }
 };
 
-// With Join::Interleave, `rows` begins and ends on even rows.
+// The blocks that make up `rows` of the weight. With Join::Interleave, both ends of `rows` must be even.
 std::vector<Placement> place(const Weight& weight, const TensorMap& sources, Range rows) {
   const int64_t step = weight.join == Join::Interleave ? 2 : 1;
   std::vector<Placement> placements;
@@ -48,7 +48,7 @@ std::vector<Placement> place(const Weight& weight, const TensorMap& sources, Ran
   return placements;
 }
 
-// Copies values that are stored quantized as they are. False if any part must be quantized anew.
+// Copies already quantized values and scales unchanged. False if any part must be quantized anew.
 bool copy_groups(const std::vector<Placement>& placements, const GroupedRows& out) {
   return std::all_of(placements.begin(), placements.end(), [&](const Placement& placement) {
     GroupedRows target = out.at(placement.row, placement.col / kQuantGroup);
@@ -61,7 +61,7 @@ void quantize_joined(const Matrix& values, const std::vector<Placement>& placeme
   try {
     quantize_matrix(values, out, placements.front().tensor->origin());
   } catch (const Error&) {
-    // Each part by itself, so that the error names the right one.
+    // Quantize each part again by itself, so that the error names the tensor that caused it.
     for (const Placement& part : placements) quantize_matrix(part.within(values), out, part.tensor->origin());
     throw;
   }
@@ -117,7 +117,8 @@ std::vector<float> read_floats(const Weight& weight, const TensorMap& sources) {
   return values;
 }
 
-// Where a fused bias has parts that the model lacks, they must be zero: see LinearArgs::bias_from.
+// Zeroes the parts of a fused bias that the model lacks, such as GPT-J's for q, k and v. Random values there
+// would count on some back ends and not on others: see LinearArgs::bias_from.
 void zero_absent_rows(const Weight& weight, std::vector<float>& values) {
   if (weight.join != Join::Stack) return;
   auto next = values.begin();
@@ -161,7 +162,7 @@ void randomize_weights(Backend& backend, const std::vector<Weight>& weights, int
   for (const Weight& weight : weights) {
     ++seed;
     if (!weight.floats) {
-      // A variance of 1 / inputs keeps the variance of what passes through.
+      // Uniform within ±sqrt(3 / inputs) has variance 1 / inputs, so outputs vary as much as inputs do.
       const auto inputs = static_cast<float>(weight.segments.back().source.cols());
       backend.memory().fill_random({weight.data, weight.shape}, static_cast<uint64_t>(rank) << 32 | seed,
                                    std::sqrt(3 / inputs));

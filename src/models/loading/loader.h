@@ -8,7 +8,8 @@ namespace lockstep {
 // Fills the weights' device memory from tensors named by Source::name(), holding a few megabytes at a time.
 void load_weights(Backend& backend, const std::vector<Weight>& weights, const TensorMap& sources);
 
-// Values that keep activations near 1. fp32 weights, which ranks may share, do not depend on `rank`.
+// Fills the weights with random values, scaled to keep activations near 1. Matrices differ by `rank`; biases,
+// norms and other Weight::floats do not, since ranks may hold copies of the same one.
 void randomize_weights(Backend& backend, const std::vector<Weight>& weights, int rank);
 
 }  // namespace lockstep

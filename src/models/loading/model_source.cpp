@@ -12,7 +12,7 @@
 namespace lockstep {
 namespace {
 
-// All that does not depend on where the weights come from.
+// What checkpoints and presets have in common: everything but where the weights' values come from.
 class ArchitectureSource : public ModelSource {
  public:
   const ModelInfo& info() const override { return architecture().info; }
@@ -29,7 +29,8 @@ class ArchitectureSource : public ModelSource {
     measure(backend, layout, sizes);
     DeviceMemory& memory = backend.memory();
     Builder::Arenas arenas;
-    // First, so that no rank fails on its own allocations while the others wait in this one.
+    // Allocating this can wait for the other ranks. It comes first, so that none is left waiting for a rank
+    // that ran out of memory for its weights or scratch.
     arenas.collective = Arena(memory, Memory::Collective, sizes.collective.used_bytes());
     arenas.weights = Arena(memory, Memory::Weights, sizes.weights.used_bytes());
     arenas.scratch = Arena(memory, Memory::Scratch, sizes.scratch.used_bytes());

@@ -15,9 +15,9 @@ class ModelSource {
 
   virtual const ModelInfo& info() const = 0;
   virtual const ModelSpec& spec() const = 0;
-  // Where its files are, and its tokenizer's if it ships one. Empty for a preset.
+  // The folder with its files, and with its tokenizer if it ships one. Empty for a preset.
   virtual std::filesystem::path folder() const = 0;
-  // A hub name, for a layout that is known to ship no tokenizer; otherwise empty.
+  // The Hugging Face Hub name of the tokenizer to use, for a layout that ships none; otherwise empty.
   virtual std::string default_tokenizer() const = 0;
   // Changes when the config or the weights do, but not when the folder moves. It reads the files.
   virtual std::string fingerprint(Coverage coverage) const = 0;
@@ -27,7 +27,7 @@ class ModelSource {
   // Throws, listing the counts that do work, unless the model can be split that many ways.
   virtual void check_rank_count(int ranks) const = 0;
   virtual ModelNeeds needs(const Backend& backend, const ModelLayout& layout) const = 0;
-  // Takes all memory first, which is collective, then reads only this rank's slices.
+  // Collective. Allocates all of the model's memory first, then reads only this rank's slices of the weights.
   virtual std::unique_ptr<Model> load(Backend& backend, const ModelLayout& layout) const = 0;
 };
 

@@ -6,7 +6,7 @@ namespace lockstep {
 
 // The config of a preset. Throws, listing the presets, for any other name.
 JsonObject preset_config(const std::string& name);
-// Those of open_test_models().
+// The configs of the models that open_test_models() returns.
 std::vector<JsonObject> test_configs();
 
 }  // namespace lockstep

@@ -37,9 +37,9 @@ bool equal_blocks(const Tensor& a, const Tensor& b, const Block& block) {
   return bytes_of(a) == bytes_of(b);
 }
 
-// Quantization groups begin where a rank's share does, so two conversions of one matrix may round a value
-// differently. Each errs by at most a step of its group, which is no more than the row's largest value over
-// the levels.
+// Quantization groups start at the first column of a rank's share, so conversions for different rank counts
+// may round a value differently. Each is off by at most one quantization step, and no step exceeds the row's
+// largest magnitude / levels. So the two may differ by twice that.
 bool equal_within_rounding(const Tensor& a, const Tensor& b, const Block& block, Quantization quantization) {
   const std::vector<float> ours = a.read_floats(block);
   const std::vector<float> theirs = b.read_floats(block);

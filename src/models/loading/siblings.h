@@ -12,7 +12,7 @@ struct Sibling {
   DType dtype;
   Quantization quantization;
   std::filesystem::path tokenizer_folder;
-  std::string source;  // As ShardSet::source. Siblings with the same source need no comparing of weights.
+  std::string source;  // The original checkpoint's fingerprint, if known. Equal ones imply equal weights.
 };
 
 // Throws unless each N-gpu folder in `folder`, other than `target`, holds the same as `converted`.

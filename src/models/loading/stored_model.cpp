@@ -21,7 +21,8 @@ TensorMap::const_iterator find_tensor(const TensorMap& tensors, const std::strin
   return found != tensors.end() ? found : tensors.find(name.substr(name.find('.') + 1));
 }
 
-// Like transformers, believes a stored head that differs from the embedding over a config that ties them.
+// Whether the config ties the head to the embedding, but a different head is stored. The stored head then
+// wins, as it does in transformers.
 bool has_own_head(const TensorMap& tensors, const ModelSpec& spec) {
   if (!spec.tied_head) return false;
   const auto head = tensors.find(spec.head.weight.tensor);

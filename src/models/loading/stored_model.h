@@ -6,11 +6,11 @@
 
 namespace lockstep {
 
-// A checkpoint whose tensors have been checked against its config's weight table.
+// A checkpoint that is known to hold a tensor of the right shape for each weight that its config calls for.
 struct StoredModel {
   Checkpoint checkpoint;
-  Architecture architecture;  // With all of its info.
-  TensorMap sources;          // By Source::name(), each [rows(), cols()].
+  Architecture architecture;  // Its info includes the parameter count and the stored types.
+  TensorMap sources;          // By Source::name(). Each is a matrix [Source::rows(), Source::cols()].
 };
 
 StoredModel open_stored_model(const std::filesystem::path& folder, const OpenOptions& options);

@@ -48,12 +48,12 @@ __device__ Best block_best(Best best) {
 
 __device__ float block_total(float value) { return block_sum(value, shared<SampleShared>().warps); }
 
-// Not exp(inf - inf), should a small temperature overflow.
+// exp(value - largest). A small temperature can make both infinite, which must give 1 and not NaN.
 __device__ __forceinline__ float relative_mass(float value, float largest) {
   return value == largest ? 1 : __expf(value - largest);
 }
 
-// Values that the threads of a block take in turn.
+// A row of values that a block reads together: thread t visits t, t + thread_count(), and so on.
 struct Row {
   const float* values;
   int count;
@@ -72,7 +72,7 @@ struct Row {
     }
   }
 
-  // This thread's best among those that `after` beats.
+  // The best of this thread's values that rank below `after`; by default, of all its values.
   __device__ __forceinline__ Best own_best(Best after = {kInfinity, -1}) const {
     Best best;
     each([&](float value, int i) {
@@ -88,8 +88,9 @@ __device__ __forceinline__ uint32_t order_key(float value) {
   return bits >> 31 ? ~bits : bits | 0x80000000U;
 }
 
-// The largest t for which the values from t up weigh at least `target`, found two bits at a time. That
-// needs no sort and no atomics, so the order of every sum is fixed.
+// The largest t for which weigh(value), summed over the values >= t, reaches `target`. Weights of 1 give
+// top-k's cutoff, and probabilities give top-p's. Each pass over the row finds two more bits of t's
+// order_key(). That needs no sort and no atomics, so the order of every sum is fixed.
 template <class Weigh>
 __device__ __forceinline__ float find_threshold(const Row& row, float target, Weigh weigh) {
   uint32_t found = 0;
@@ -116,7 +117,7 @@ __device__ float kth_largest(const Row& row, int k) {
   return find_threshold(row, static_cast<float>(k), [](float) { return 1.0F; });
 }
 
-// The least value that passes all three filters.
+// The least value that passes top-k, top-p and min-p.
 __device__ float filter_floor(const Row& row, const SampleRequest& request) {
   float floor = kth_largest(row, request.top_k);
   if (request.top_p >= 1 && request.min_p <= 0) return floor;
@@ -190,7 +191,7 @@ class Summarizer {
   }
 
  private:
-  // The edits of (logit - largest - log_sum), divided by `temperature`, in this block's row of scratch.
+  // Fills this block's row of scratch with edit(logit - largest - log_sum) / temperature.
   __device__ __forceinline__ Row edited(float largest, float log_sum, float temperature) const {
     float* values = p_.scratch + int64_t{blockIdx.x} * logits_.count;
     logits_.each([&](float logit, int i) { values[i] = (logit - largest - log_sum) / temperature; });
@@ -213,7 +214,7 @@ class Summarizer {
             copies};
   }
 
-  // Lists `draw` unless it is banned or there is none, and returns the new number of contenders.
+  // Writes `draw` as contender number `slot`, unless it is banned or absent. Returns the new contender count.
   __device__ __forceinline__ int put(int slot, const Row& row, const Best& draw, int copies) const {
     if (draw.value == -kInfinity) return slot;
     if (thread_id() == 0) contenders_[slot] = contender(row, draw, copies);
@@ -229,7 +230,8 @@ class Summarizer {
     return block_best(best);
   }
 
-  // Lists the values above this rank's k-th largest, and one contender for all that equal it.
+  // The top k of the whole row lie among the ranks' own top k. So this lists the values above this rank's
+  // k-th largest, and one contender for all that equal it. Returns the contender count.
   __device__ __forceinline__ int list_top_k(const Row& row) const {
     const float floor = kth_largest(row, request_.top_k);
     int above = 0;
@@ -254,7 +256,8 @@ class Summarizer {
     return put(listed, row, best_draw(row, floor, floor), copies);
   }
 
-  // Takes the best again and again; only the thread that held it looks for another.
+  // Lists the row's best tokens, one per round. Each thread offers its best unlisted value, and only the
+  // thread whose offer was taken scans for another.
   __device__ __forceinline__ void list_alternatives(const Row& row) const {
     if (request_.alternatives == 0) return;
     Best own = row.own_best();
@@ -279,7 +282,7 @@ __global__ void __launch_bounds__(kMaxThreads) summarize_kernel(const SummarizeP
   }
 }
 
-// The summaries that the ranks made of one request.
+// The ranks' summaries of this block's request. A part is one rank's slice of the vocabulary.
 struct Parts {
   const DecideParams& p;
 
@@ -302,7 +305,8 @@ struct Parts {
   }
 };
 
-// The token of the best contender. If ranks listed their top-k, the filters are applied to the lists first.
+// The token of the contender with the largest draw. With top-k over several ranks, each rank has listed its
+// own top k, so top-k, top-p and min-p are first applied here, to all the lists together.
 __device__ __forceinline__ int winning_token(const Parts& parts, const SampleRequest& request) {
   const bool listed =
       parts.p.parts > 1 && request.kind == SampleKind::Draw && request.temperature > 0 && request.top_k > 0;
@@ -376,7 +380,7 @@ __global__ void __launch_bounds__(kDecideThreads) decide_kernel(const DecidePara
     if (c.token == token) report(candidate(c));
   });
 
-  // An alternative's place is the number of those that beat it.
+  // Merges the ranks' sorted lists: an alternative's place is the number that beat it, in any list.
   const int wanted = task.request.alternatives;
   for (int item = thread_id(); item < p.parts * wanted; item += thread_count()) {
     const Contender own = parts.alternatives(item / wanted)[item % wanted];

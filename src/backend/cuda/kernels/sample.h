@@ -4,27 +4,31 @@
 #include "backend/sampling.h"
 #include "core/matrix.h"
 
-// Sampling takes two kernels. The first boils a row of logits down to a summary of a few hundred bytes, and
-// the second decides from the summaries of all ranks, so that ranks exchange summaries and not logits.
+// Sampling takes two kernels, because each rank holds only a slice of the vocabulary. summarize_logits()
+// reduces a request's slice of logits to a Summary and the few tokens that could win. decide() picks the
+// token from all ranks' summaries, so for most requests the ranks need not exchange logits.
 namespace lockstep::cuda {
 
 inline constexpr int kMaxListedTopK = 128;
 
-// A token that is still in the running.
+// A token that could be the result, or one of the alternatives, once all ranks' slices are compared.
 struct Contender {
-  float value = 0;  // What filters and alternatives rank by.
-  float draw = 0;   // What the winner has the largest of.
-  float logit = 0;
+  float value = 0;  // What filters and alternatives compare: the logit, edited and scaled if need be.
+  float draw = 0;   // `value`, plus Gumbel noise in a random draw. The largest wins.
+  float logit = 0;  // Unedited, for the log-probability.
   int32_t token = 0;
-  int32_t copies = 0;  // Tokens with this value that it stands for; it has the largest draw among them.
+  // How many tokens it stands for. Those tied at a rank's k-th largest value are listed as one: the one with
+  // the largest `draw`.
+  int32_t copies = 0;
 };
 
-// Followed by `contenders` and then `alternatives` Contenders, as SummaryLayout counts them.
+// One request's slice of logits. In memory it is followed by layout.contenders Contenders, of which the first
+// contender_count are set, and then by layout.alternatives more.
 struct Summary {
   float largest = 0;
   float exp_sum = 0;  // Of exp(logit - largest).
   int32_t contender_count = 0;
-  int32_t finite = 0;
+  int32_t finite = 0;  // 0 if a logit is NaN or infinite.
 };
 
 struct SummaryLayout {
@@ -38,7 +42,7 @@ struct SummaryLayout {
 
 struct SampleTask {
   SampleRequest request;
-  int32_t result = 0;  // Where its result goes, and where its alternatives do.
+  int32_t result = 0;  // This and the next are indices into DecideParams::candidates.
   int32_t first_alternative = 0;
 };
 
@@ -47,8 +51,9 @@ struct SummarizeParams {
   int32_t task_count = 0;
   const LogitEdit* edits = nullptr;
   Matrix logits;
-  int32_t first_token = 0;
-  // Without whole rows only top-k of at most kMaxListedTopK can be filtered, and nothing can be ranked.
+  int32_t first_token = 0;  // The token id of column 0 of `logits`.
+  // Whether `logits` spans the vocabulary. If not, no request may be a SampleKind::Rank, and a draw with any
+  // filter must have a top_k from 1 to kMaxListedTopK.
   bool whole_rows = false;
   float* scratch = nullptr;  // [scratch_rows, logits.cols]
   int32_t scratch_rows = 0;
@@ -60,7 +65,7 @@ struct DecideParams {
   const SampleTask* tasks = nullptr;
   int32_t task_count = 0;
   const std::byte* summaries = nullptr;  // [part, task]
-  int32_t parts = 1;
+  int32_t parts = 1;                     // Slices of the vocabulary: the rank count, or 1 for whole rows.
   SummaryLayout layout;
   Candidate* candidates = nullptr;  // Results, then alternatives.
   int32_t* sampled = nullptr;       // The results' tokens, for the next step.

@@ -198,6 +198,13 @@ def test_a_hybrids_cache_groups_share_one_budget_and_use_it_up(limit):
     assert max(totals) == pytest.approx(limit, rel=0.05)
 
 
+def test_a_hybrid_that_lacks_pages_shrinks_its_batch_and_keeps_its_step_size():
+    flags = ["--model", FIXTURES / "hybrid", "--input", "-", "--device", "cpu", "--threads", 1, "--pp", 6]
+    log = run(program_for("hybrid"), "generate", *flags, "--memory-limit", "3M", ranks=6).stderr
+    batch, tokens = map(int, re.search(r"up to (\d+) sequences in flight and (\d+) tokens", log).groups())
+    assert 1 < batch < 64 and tokens == 512
+
+
 def test_a_model_that_cannot_fit_says_what_would():
     message = error_of(
         "lockstep",

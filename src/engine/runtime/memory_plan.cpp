@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kLongestRecurrentSequence = 1 << 24;
 constexpr int64_t kShortestUsefulCache = 64;  // Tokens.
-constexpr int64_t kTokensPerStateSlot = 256;  // The least that a hybrid has pages for.
+constexpr int64_t kHybridPagedTokens = 256;   // The least for each batch slot, where there are both kinds.
 constexpr int64_t kMostPageEntries = 1 << 18;
 constexpr int64_t kMostIdleTokens = 8192;
 
@@ -57,7 +57,7 @@ MemoryPlan plan_without_cache(const PlanQuestion& q, const StepLimits& limits, i
 struct Demand {
   int64_t least = 0;
   int64_t most = 0;
-  int64_t idle = 0;  // Of the most, those that would only keep prefixes.
+  int64_t idle = 0;  // How many of `most` would only keep prefixes for reuse.
 };
 
 Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind) {
@@ -75,64 +75,63 @@ Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind
           std::min<int64_t>(active + reuse * idle, INT32_MAX), idle};
 }
 
-// A rank's plan with the least cache that works, and what it has left to enlarge that.
-struct LeastPlan {
-  MemoryPlan plan;
-  int64_t spare_bytes = 0;   // Negative if even that does not fit.
-  int64_t wanted_bytes = 0;  // To give every group the most that it could use.
-
-  double share_met() const { return static_cast<double>(spare_bytes) / std::max<int64_t>(wanted_bytes, 1); }
-};
-
-// All ranks have the same number of blocks, so the one that can afford the fewest decides.
-LeastPlan tightest_rank(const PlanQuestion& q, const StepLimits& limits) {
-  std::optional<LeastPlan> tightest;
+// Each rank's plan, with the least cache that works.
+std::vector<MemoryPlan> least_plans(const PlanQuestion& q, const StepLimits& limits) {
+  std::vector<MemoryPlan> plans;
   for (int stage = 0; stage < q.sizes.stages; ++stage) {
     for (int rank = 0; rank < q.sizes.tensor; ++rank) {
-      LeastPlan least{plan_without_cache(q, limits, rank, stage)};
-      for (const CacheKind kind : kCacheKinds) {
-        const Demand demand = demand_of(q, limits, kind);
-        least.plan.scheduler.cache.groups[kind].blocks = static_cast<int32_t>(demand.least);
-        least.wanted_bytes += (demand.most - demand.least) * least.plan.needs.block_bytes[kind];
-      }
-      least.spare_bytes = q.budget - least.plan.total_bytes();
-      // A stage without any cache wants nothing, and limits no other unless it does not fit.
-      if (least.wanted_bytes == 0 && least.spare_bytes >= 0) least.spare_bytes = INT64_MAX;
-      if (!tightest || least.share_met() < tightest->share_met()) tightest = std::move(least);
+      MemoryPlan& plan = plans.emplace_back(plan_without_cache(q, limits, rank, stage));
+      for (const CacheKind kind : kCacheKinds)
+        plan.scheduler.cache.groups[kind].blocks = static_cast<int32_t>(demand_of(q, limits, kind).least);
     }
   }
-  return *tightest;
+  return plans;
 }
 
-// Divides the spare bytes so that every group gets the same share of what it could use beyond its least.
-PerCache<GroupSize> divide_memory(const PlanQuestion& q, const LeastPlan& tightest) {
-  PerCache<GroupSize> groups;
-  for (const CacheKind kind : kCacheKinds) {
-    const Demand demand = demand_of(q, tightest.plan.scheduler.limits, kind);
-    int64_t more = demand.most - demand.least;
-    if (tightest.spare_bytes < tightest.wanted_bytes)
-      more = static_cast<int64_t>(__int128_t{more} * tightest.spare_bytes / tightest.wanted_bytes);
-    groups[kind].blocks = static_cast<int32_t>(demand.least + more);
-    // Memory that was all taken at the start may as well keep prefixes. The host's is taken as it is touched.
-    groups[kind].idle_blocks =
-        q.capabilities.own_memory ? groups[kind].blocks : static_cast<int32_t>(demand.idle);
+// The one whose spare memory holds the fewest blocks.
+const MemoryPlan& tightest_of(const PlanQuestion& q, const std::vector<MemoryPlan>& plans) {
+  return *std::ranges::min_element(plans, {}, [&](const MemoryPlan& plan) {
+    int64_t block_bytes = 0;
+    for (const CacheKind kind : kCacheKinds) block_bytes += plan.needs.block_bytes[kind];
+    return static_cast<double>(q.budget - plan.total_bytes()) / std::max<int64_t>(block_bytes, 1);
+  });
+}
+
+// Spends the ranks' spare memory on one group, as far as it could use more. All ranks have the same number of
+// blocks, so the one that can afford the fewest decides.
+void enlarge_group(const PlanQuestion& q, CacheKind kind, std::vector<MemoryPlan>& plans) {
+  const Demand demand = demand_of(q, plans[0].scheduler.limits, kind);
+  int64_t blocks = demand.most;
+  for (const MemoryPlan& plan : plans) {
+    int64_t spare = q.budget - plan.total_bytes();
+    // More state slots only keep prefixes, while more pages let more sequences run.
+    if (kind == CacheKind::Slots && plan.needs.block_bytes[CacheKind::Pages] > 0) spare /= 8;
+    if (const int64_t bytes = plan.needs.block_bytes[kind]; bytes > 0)
+      blocks = std::min(blocks, demand.least + spare / bytes);
   }
-  return groups;
+  // A GPU's cache is all allocated at the start, so idle blocks cost nothing. The host's is committed as it
+  // is touched, so there they are limited.
+  const int64_t idle = q.capabilities.own_memory ? blocks : demand.idle;
+  for (MemoryPlan& plan : plans)
+    plan.scheduler.cache.groups[kind] = {static_cast<int32_t>(blocks), static_cast<int32_t>(idle)};
 }
 
 int64_t paged_tokens(const MemoryPlan& plan) {
   return int64_t{plan.scheduler.cache.groups[CacheKind::Pages].blocks} * kPageTokens;
 }
 
-// Whether scratch memory and state slots have left the pages a fair share; if not, smaller steps are the
-// better plan.
-bool is_balanced(const PlanQuestion& q, const MemoryPlan& plan) {
+// Whether a hybrid has so few pages that many of its state slots would stand empty.
+bool has_too_many_slots(const PlanQuestion& q, const MemoryPlan& plan) {
   const PerCache<bool>& has = q.source.info().caches;
-  if (!has[CacheKind::Pages]) return true;
-  const int64_t for_the_slots = plan.scheduler.limits.runs * std::min(plan.max_length, kTokensPerStateSlot);
-  if (has[CacheKind::Slots] && plan.scheduler.limits.runs > 1 && paged_tokens(plan) < for_the_slots)
-    return false;
-  return paged_tokens(plan) >= plan.max_length || plan.cache_bytes() >= 8 * plan.needs.scratch_bytes;
+  const int64_t batch = plan.scheduler.limits.runs;
+  return has[CacheKind::Pages] && has[CacheKind::Slots] && batch > 1 &&
+         paged_tokens(plan) < batch * std::min(plan.max_length, kHybridPagedTokens);
+}
+
+// Whether the scratch memory has left the pages a fair share; if not, smaller steps are the better plan.
+bool is_balanced(const PlanQuestion& q, const MemoryPlan& plan) {
+  return !q.source.info().caches[CacheKind::Pages] || paged_tokens(plan) >= plan.max_length ||
+         plan.cache_bytes() >= 8 * plan.needs.scratch_bytes;
 }
 
 }  // namespace
@@ -162,21 +161,26 @@ std::optional<MemoryPlan> fit_memory(const PlanQuestion& q, int tensor_rank, int
   batch = std::min(batch, rows);
   rows = std::min(rows, batch * longest_sequence(q));
   for (;;) {
-    const StepLimits limits = step_limits(q, batch, rows);
-    LeastPlan least = tightest_rank(q, limits);
-    MemoryPlan& tightest = least.plan;
-    if (least.spare_bytes >= 0) tightest.scheduler.cache.groups = divide_memory(q, least);
-    if (least.spare_bytes >= 0 && (rows == 1 || is_balanced(q, tightest))) {
-      MemoryPlan plan = plan_without_cache(q, limits, tensor_rank, stage);
-      plan.scheduler.cache = tightest.scheduler.cache;
+    std::vector<MemoryPlan> plans = least_plans(q, step_limits(q, batch, rows));
+    const MemoryPlan& tightest = tightest_of(q, plans);
+    const bool fits = tightest.total_bytes() <= q.budget;
+    if (fits) {
+      enlarge_group(q, CacheKind::Slots, plans);
+      enlarge_group(q, CacheKind::Pages, plans);
+    }
+    const bool balanced = fits && (rows == 1 || is_balanced(q, tightest));
+    if (balanced && !has_too_many_slots(q, tightest)) {
+      MemoryPlan plan = plans[stage * q.sizes.tensor + tensor_rank];
       plan.cache_sets_length =
           q.source.info().caches[CacheKind::Pages] && paged_tokens(plan) < plan.max_length;
       if (plan.cache_sets_length) plan.max_length = paged_tokens(plan);
       return plan;
     }
     if (rows == 1) return std::nullopt;
-    // Shrink whichever takes more: the batch's state slots, or the step's scratch memory.
-    if (batch > 1 && batch * tightest.needs.block_bytes[CacheKind::Slots] > tightest.needs.scratch_bytes) {
+    // Too many slots call for a smaller batch. Otherwise shrink whichever takes more: the batch's state
+    // slots, or the step's scratch memory.
+    if (balanced ||
+        (batch > 1 && batch * tightest.needs.block_bytes[CacheKind::Slots] > tightest.needs.scratch_bytes)) {
       batch = batch * 7 / 8;
     } else {
       rows /= 2;
@@ -195,7 +199,7 @@ bool fits_memory(const PlanQuestion& q) {
 }
 
 std::string explain_misfit(const PlanQuestion& q) {
-  const MemoryPlan least = tightest_rank(q, step_limits(q, 1, 1)).plan;
+  const MemoryPlan least = tightest_of(q, least_plans(q, step_limits(q, 1, 1)));
   std::string ways;
   const auto suggest = [&](const std::string& way) { ways += (ways.empty() ? "" : "; ") + way; };
 

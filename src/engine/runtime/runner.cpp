@@ -38,14 +38,24 @@ void Runner::send(Order order) {
   relay(wire::pack(order));
 }
 
+// With several stages both orders go in one message. MPI may move a large message only while its sender is in
+// an MPI call, so one that was sent after this stage's work could be stuck behind its next forward pass.
 void Runner::forward(const ForwardOrder& order) {
+  if (depth() > 1) {
+    held_ = order;
+    return;
+  }
   if (has_followers()) send({.kind = Order::Kind::Forward, .forward = order});
   run_forward(order, profiler_ == nullptr);
 }
 
 void Runner::sample(const SampleBatch& batch) {
+  if (depth() > 1) {
+    send({.kind = Order::Kind::ForwardAndSample, .forward = held_, .samples = batch});
+    return run_forward(held_, profiler_ == nullptr);
+  }
   if (has_followers()) send({.kind = Order::Kind::Sample, .samples = batch});
-  if (is_last_stage()) run_sampler(batch);
+  run_sampler(batch);
 }
 
 void Runner::collect(SampleResults& results) {
@@ -70,14 +80,19 @@ void Runner::serve() {
   SampleResults results;
   for (;;) {
     const auto order = wire::unpack<Order>(relay({}));
-    if (order.kind == Order::Kind::Stop) return;
-    if (order.kind == Order::Kind::Forward) run_forward(order.forward, !order.profiled);
-    if (order.kind == Order::Kind::Collect) collect_from_device(results);
-    if (order.kind == Order::Kind::Sample && is_last_stage()) {
-      run_sampler(order.samples);
-      // The last of several stages sends its results without being asked.
-      if (depth() > 1) collect_from_device(results);
-      if (depth() > 1 && layout_.tensor().rank() == 0) layout_.pipeline().send(0, wire::pack(results));
+    switch (order.kind) {
+      case Order::Kind::Forward: run_forward(order.forward, !order.profiled); break;
+      case Order::Kind::Sample: run_sampler(order.samples); break;
+      case Order::Kind::Collect: collect_from_device(results); break;
+      case Order::Kind::ForwardAndSample:
+        run_forward(order.forward, !order.profiled);
+        if (!is_last_stage()) break;
+        run_sampler(order.samples);
+        collect_from_device(results);
+        if (layout_.tensor().rank() == 0) layout_.pipeline().send(0, wire::pack(results));
+        break;
+      case Order::Kind::KeepAlive: break;
+      case Order::Kind::Stop: return;
     }
     if (order.profiled) backend_.executor().synchronize();  // As the first rank does after each op.
   }

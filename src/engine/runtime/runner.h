@@ -19,10 +19,10 @@ class StepProfiler {
 
 // What the first rank of a replica tells the others to do.
 struct Order {
-  enum class Kind { Forward, Sample, Collect, KeepAlive, Stop };
+  enum class Kind { Forward, Sample, ForwardAndSample, Collect, KeepAlive, Stop };
   Kind kind = Kind::KeepAlive;
-  // Whether the first rank is timing each op, and so replays no recorded step. Then no rank may, since a
-  // recording is padded and holds their collectives.
+  // Whether the first rank is timing each op, and so replays no recorded step. Then no rank may replay, since
+  // a recorded step is padded, and its sums over ranks would not match the first rank's in size.
   bool profiled = false;
   ForwardOrder forward;
   SampleBatch samples;
@@ -35,7 +35,7 @@ class Runner final : public StepRunner {
   Runner(Watchdog& watchdog, RankLayout& layout, Backend& backend, std::unique_ptr<Model> model,
          const MemoryPlan& plan);
 
-  // With several stages, a token is sampled on another device than the one that embeds it.
+  // Running ahead needs a token to be sampled on the device that embeds it, which rules out a pipeline.
   bool runs_ahead() const override { return backend_.info().capabilities.runs_ahead && depth() == 1; }
   int depth() const override { return layout_.sizes().stages; }
   void forward(const ForwardOrder& order) override;
@@ -64,6 +64,7 @@ class Runner final : public StepRunner {
   PerCache<Buffer> cache_memory_;
   Caches caches_;
   StepProfiler* profiler_ = nullptr;
+  ForwardOrder held_;             // With several stages: the forward pass that the next sample() starts.
   int64_t logit_rows_ = 0;        // Of the latest forward pass.
   std::deque<bool> has_samples_;  // For each step that awaits collecting.
   int64_t steps_ = 0;

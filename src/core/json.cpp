@@ -33,9 +33,18 @@ template <class Key, class Value, class... Unused>
 struct IndexedObject : nlohmann::ordered_map<Key, Value> {
   Value& operator[](const Key& key) {
     const auto [place, is_new] = places.try_emplace(key, this->size());
+    if (is_new && this->size() == this->capacity()) grow();
     if (is_new) this->emplace_back(key, Value());
     return this->begin()[place->second].second;
   }
+  // Left to itself the vector would copy each value, with all that is nested in it, since the keys are const.
+  void grow() {
+    nlohmann::ordered_map<Key, Value> larger;
+    larger.reserve(2 * this->size() + 1);
+    for (auto& [key, value] : *this) larger.emplace_back(key, std::move(value));
+    this->swap(larger);
+  }
+
   std::unordered_map<Key, size_t> places;
 };
 

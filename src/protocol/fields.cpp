@@ -27,7 +27,9 @@ int64_t whole(const OrderedJson& value) {
 }
 
 float number(const OrderedJson& value) {
-  if (!value.is_number() || std::abs(value.get<double>()) > 1e30) expected("a number", value);
+  if (!value.is_number()) expected("a number", value);
+  // An infinity, which only the C++ library can pass, is left to the field's range.
+  if (std::isfinite(value.get<double>()) && std::abs(value.get<double>()) > 1e30) expected("a number", value);
   return value.get<float>();
 }
 
@@ -77,7 +79,8 @@ void set_logit_bias(const OrderedJson& value, Fields& fields) {
   for (const auto& [key, bias] : value.items()) {
     const std::optional<int32_t> token = parse_number<int32_t>(key);
     if (!token) expected(kKind, value);
-    biases[*token] = within(number(bias), -1e6F, 1e6F);
+    if (!biases.emplace(*token, within(number(bias), -1e6F, 1e6F)).second)
+      fail("must name each token once, found {} in two spellings", *token);
   }
   fields.decoding.logit_bias.clear();
   for (const auto& [token, bias] : biases) fields.decoding.logit_bias.push_back({token, bias});

@@ -95,6 +95,7 @@ BAD_LINES = [
     (b'{"prompt": "a", "n": 3, "beam_width": 2}', "n must be at most beam_width"),
     (b'{"prompt": "a", "logit_bias": {"x": 1}}', "logit_bias must be an object from token ids"),
     (b'{"prompt": "a", "logit_bias": {"999": 1}}', "logit_bias has the token id 999"),
+    (b'{"prompt": "a", "logit_bias": {"5": 1, "05": -1}}', "found 5 in two spellings"),
     (b'{"prompt": "a", "stop": [""]}', "stop has an empty string"),
     (b'{"prompt": "a", "bad_words": [[]]}', "bad_words has an empty entry"),
     (b'{"prompt": "a", "stream": true}', "stream must be false"),

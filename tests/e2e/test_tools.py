@@ -120,3 +120,11 @@ def test_bench_keeps_two_gpus_in_step_when_a_batch_is_padded(device):
         run("lockstep", "bench", *model_on(device), *shape, "--json", ranks=2, env=PLUGIN).stdout
     )
     assert report["decode_tokens_per_s"] > 0
+
+
+def test_tune_leaves_another_programs_file_alone(tmp_path):
+    theirs = tmp_path / "gemm_config.in"
+    theirs.write_text("batch_size, seq_len, head_num\n")
+    message = error_of("lockstep", "tune", "--model", FIXTURES / "gptj", "--output", theirs)
+    assert "is not a tuning profile" in message and 'found "batch_size' in message
+    assert theirs.read_text() == "batch_size, seq_len, head_num\n"

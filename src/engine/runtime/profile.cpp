@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/file.h"
 #include "core/json.h"
+#include "core/lines.h"
 #include "core/log.h"
 
 namespace lockstep {
@@ -33,7 +34,12 @@ std::optional<ProfileEntry> parse_entry(const Json& entry) {
 }  // namespace
 
 Profile parse_profile(std::string_view text, const std::string& name) {
-  const Json file = parse_json(without_bom(text, name), name);
+  text = without_bom(text, name);
+  if (!trim(text, " \t\r\n").starts_with('{')) {
+    fail("{} is not a tuning profile: expected the JSON that Lockstep's tuners write, found \"{}\"", name,
+         excerpt(text));
+  }
+  const Json file = parse_json(text, name);
   if (!file.is_object() || file.value("format", Json()) != kFormat ||
       !file.value("entries", Json()).is_array()) {
     fail("{} is not a tuning profile: expected \"format\": \"{}\" and a list of entries", name, kFormat);

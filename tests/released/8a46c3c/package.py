@@ -10,7 +10,7 @@ with pipeline(model, tp=2, pp=1, dp=1, verbose=False, device="cpu", dtype="fp32"
     texts = pipe(["the tide", ids], temperature=0)
     text = pipe("the tide", temperature=0)
     good, bad = pipe.generate(
-        [{"prompt": ids, "temperature": 0, "ignore_eos": True}, {"n": 0}], keep_errors=True
+        [{"prompt": ids, "temperature": 0, "ignore_eos": True}, {"prompt": ids, "n": 0}], keep_errors=True
     )
     try:
         pipe("the tide", top_p=2)

@@ -41,8 +41,8 @@ class Executor {
   virtual void synchronize() = 0;  // Waits for all the device's work.
 };
 
-// One device of one rank, with a part for each job. Failures, and settings that it cannot honour, throw an
-// Error.
+// One rank's device, as separate interfaces for memory, ops, sampling, execution and tuning. Failures, and
+// settings that it cannot honour, throw an Error.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -40,7 +40,7 @@ struct CacheView {
 struct EmbedArgs {
   PackedMatrix table;
   int64_t first_token = 0;
-  Matrix out;  // As LinearArgs::out with `reduce`.
+  Matrix out;  // Summed over ranks, so it lies where LinearArgs::reduce requires.
 };
 
 enum class Activation {
@@ -192,7 +192,8 @@ struct GatherArgs {
 struct NormMlpArgs {
   AddNormArgs norm;
   LinearArgs up;
-  // GPT-J's, which runs between the two products, on the columns of up.out before up.activation_from.
+  // For a parallel block with one norm, as in GPT-J. It runs between the two products, on the columns of
+  // up.out before up.activation_from.
   std::optional<AttentionArgs> attention;
   LinearArgs down;
 };

@@ -75,7 +75,8 @@ class Sampler {
   virtual ~Sampler() = default;
 
   // Starts sampling from fp32 `logits`, which hold this rank's columns, split_evenly(vocab, ranks, rank), and
-  // are left unchanged. At most two calls may await collect(), which returns the older's, on every rank.
+  // are left unchanged. At most two calls may be outstanding; collect() gives every rank the older call's
+  // results.
   virtual void sample(const Matrix& logits, const SampleBatch& batch) = 0;
   virtual void collect(SampleResults& results) = 0;
 };

@@ -51,7 +51,7 @@ struct Step {
   const int32_t* tokens = nullptr;       // [rows]
   const int32_t* row_runs = nullptr;     // [rows]: the index of each row's run.
   const Run* runs = nullptr;             // [run_count]
-  const int32_t* pages = nullptr;        //
+  const int32_t* pages = nullptr;        // As Batch::pages.
   const int32_t* output_rows = nullptr;  // [outputs]
 };
 

@@ -23,7 +23,8 @@ class Variants {
  public:
   void leave_out(std::string_view name) { left_out_.emplace(name); }
   bool allows(std::string_view name) const { return !left_out_.contains(name); }
-  // For a back end that has another way: true if it may take this one, which then counts as used.
+  // Call it before taking a fast path that has a fallback. Returns whether that is allowed, and notes its
+  // use.
   bool use(std::string_view name);
   // False in an ordinary job, where every use() is true. A name that is costly to build can then be skipped.
   bool needs_names() const { return watching_ || !left_out_.empty(); }

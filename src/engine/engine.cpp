@@ -44,7 +44,8 @@ void Engine::submit(Request request, OnResult on_result, Generation::OnText on_t
   }
 }
 
-// A queue as long as the batch refills it at once, and shows which prefixes are shared before they are run.
+// A batch's worth of waiting sequences can refill the batch at once, and lets the cache see which prompts
+// share a prefix before any of them runs.
 int64_t Engine::queue_length() const { return scheduler_.options().limits.runs + 8; }
 
 bool Engine::wants_requests() const { return scheduler_.waiting() < queue_length(); }
@@ -61,14 +62,14 @@ void Engine::step() {
     runner_.keep_alive();
     return;
   }
-  // A step started now would leave out the beams that wait for an answer, and so split the batch.
+  // Beams cannot be planned until their last results are back. A step started now would run without them.
   const bool must_wait = runner_.runs_ahead() && !in_flight_.empty() && !in_flight_.back().next_may_run_ahead;
   if (must_wait || !start_forward()) {
     if (in_flight_.empty()) fail("internal error: {} requests are open, but none can run", active_.size());
     return collect();
   }
   if (runner_.runs_ahead()) {
-    // While the device runs this forward pass, the last step's tokens come back, and penalties take them in.
+    // The previous step's tokens come back while the device runs this pass. This step's penalties need them.
     if (!in_flight_.empty()) collect();
     request_samples();
   } else {
@@ -90,7 +91,8 @@ void Engine::request_samples() {
   StepSamples& step = in_flight_.emplace_back();
   step.next_may_run_ahead = runner_.runs_ahead();
   for (int32_t row = 0; row < std::ssize(outputs_); ++row) {
-    const auto found = active_.find(outputs_[row].request);  // It may have ended since the step was planned.
+    const auto found =
+        active_.find(outputs_[row].request_id);  // It may have ended since the step was planned.
     if (found != active_.end()) found->second.generation->request_samples(outputs_[row], row, step);
   }
   runner_.sample(step.batch);
@@ -105,7 +107,7 @@ void Engine::collect() {
     const SampleOwner& owner = step.owners[i];
     const std::span alternatives = later.first(step.batch.requests[i].alternatives);
     later = later.subspan(alternatives.size());
-    const auto found = active_.find(owner.request);
+    const auto found = active_.find(owner.request_id);
     if (found == active_.end()) continue;  // It failed on an earlier answer.
     if (owner.purpose == SampleOwner::Purpose::NextToken) {
       ++stats_.generated_tokens;

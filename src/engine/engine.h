@@ -35,7 +35,7 @@ class Engine {
   // `on_result` is called once, from step(); or at once for a request that is refused or asks for nothing.
   // `on_text` gets the text of a request with one sample as it becomes final.
   void submit(Request request, OnResult on_result, Generation::OnText on_text = nullptr);
-  // How many sequences are worth keeping in waiting, beyond a full batch.
+  // How many waiting sequences the engine wants, beyond those that run.
   int64_t queue_length() const;
   // Whether more requests would help to fill the batch.
   bool wants_requests() const;

@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// One rank's part of a model, of any family: the one layer loop.
+// One rank's part of a model. Every family runs through this layer loop.
 class Model {
  public:
   // Declares its weights and buffers to `builder`, whose arenas it then points into.

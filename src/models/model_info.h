@@ -16,7 +16,7 @@ struct ModelInfo {
   int64_t vocab = 0;
   int64_t max_positions = 0;  // 0 for a model with no limit.
   int64_t parameters = 0;     // A tied head counts once.
-  PerCache<bool> caches;      // The groups that it has, on any stage.
+  PerCache<bool> caches;      // The kinds that the whole model uses, over all stages.
   std::optional<int32_t> start_token;
   std::vector<int32_t> end_tokens;
   DType stored_dtype = DType::F32;
@@ -44,7 +44,7 @@ struct ModelNeeds {
   int64_t scratch_bytes = 0;
   PerCache<int64_t> block_bytes;  // Multiples of 256; 0 where no layer of this stage is in the group.
   Workload workload;
-  // This rank's layer matrices, once for each use in a step, and its head: for tuning and for floors.
+  // This rank's layer matrices, once for each use in a step, and its head: for tuning and for rooflines.
   std::vector<MatrixShape> layer_gemms;
   MatrixShape head_gemm;
 };

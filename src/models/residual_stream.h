@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// What stands between one block and the residual stream, on one rank.
+// The norms and the output projection that connect a block to the residual stream, on one rank.
 struct BlockEdges {
   Norm before;
   PackedMatrix projection;

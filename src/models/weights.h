@@ -76,7 +76,8 @@ struct FloatForm {
   Join join = Join::Stack;
   bool transposed = false;
   bool negative_exp = false;  // Each x becomes -exp(x).
-  // The first `rows` rows are heads of `head_dim`, whose dimensions from `first_dim` on become zero.
+  // For the keys' bias (see AttentionShare::declare_input): in the first `rows` rows, each head's dimensions
+  // from `first_dim` on become zero.
   struct {
     int64_t rows = 0;
     int64_t head_dim = 1;

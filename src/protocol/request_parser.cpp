@@ -131,8 +131,8 @@ void RequestParser::add_bad_word(const std::string& word, Decoding& decoding) co
     decoding.bad_phrases.push_back(tokenizer.encode(" " + bare, false));
     return;
   }
-  // This tokenizer puts a space before every text, so that was the spelling after one. The other shows after
-  // a newline.
+  // This tokenizer adds a leading space, so that gave the spelling after a space. Encoding the word after a
+  // newline gives the other.
   const Tokens lead = tokenizer.encode("\n", false);
   const Tokens after = tokenizer.encode("\n" + bare, false);
   if (after.size() > lead.size() && std::equal(lead.begin(), lead.end(), after.begin())) {

@@ -31,8 +31,9 @@ std::span<const Candidate> best(const ScoredToken& score, size_t count) {
   return std::span(score.alternatives).first(std::min(count, score.alternatives.size()));
 }
 
-// The library prints doubles, so it gets the one that the float's shortest digits spell: -1.9, and not
-// -1.899999976158142. JSON has no infinity.
+// nlohmann::json prints doubles, so it gets the one that the float's shortest digits spell: -1.9, and not
+// -1.899999976158142. (About one in 500 still prints with 17 digits, which parse the same.) JSON has no
+// infinity.
 double printable_logprob(float logprob) {
   return parse_number<double>(fmt::format("{}", std::max(logprob, -FLT_MAX))).value();
 }
@@ -85,7 +86,7 @@ class Formatter {
       }
       add_success(line, record);
     }
-    // The id takes the place of that null as it was written, since the library would round a long number.
+    // custom_id replaces the record's first null as raw text, since nlohmann::json would round a long number.
     line.text = json_line(record) + '\n';
     line.text.replace(line.text.find("null"), 4, label_.custom_id);
     return line;

@@ -38,8 +38,7 @@ class BeamSearch final : public Generation {
   };
 
   // How many extensions (a beam with one more token) a step looks at: enough to fill the width with beams
-  // that go
-  // on, even if every beam's best tokens are end tokens.
+  // that go on, even if every beam's best tokens are end tokens.
   size_t count_considered() const {
     const size_t ends =
         decoding().stop_token_ids.size() + (decoding().ignore_eos ? 0 : setting_.context.end_tokens.size());
@@ -49,11 +48,12 @@ class BeamSearch final : public Generation {
   void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) override {
     // The ranking below is of edited scores, but the alternatives that users see are the model's own.
     if (const int32_t count = alternative_count(decoding().logprobs.value_or(0)); count > 0) {
-      add_request({.kind = SampleKind::Score, .row = row, .alternatives = count},
-                  {output.request, output.index, SampleOwner::Purpose::Alternatives}, nullptr, step);
+      add_sample_request({.kind = SampleKind::Score, .row = row, .alternatives = count},
+                         {output.request_id, output.index, SampleOwner::Purpose::Alternatives}, nullptr,
+                         step);
     }
-    add_request({.kind = SampleKind::Rank, .row = row, .alternatives = alternative_count(considered_)},
-                {output.request, output.index}, &beams_[output.index].hypothesis, step);
+    add_sample_request({.kind = SampleKind::Rank, .row = row, .alternatives = alternative_count(considered_)},
+                       {output.request_id, output.index}, &beams_[output.index].hypothesis, step);
     step.next_may_run_ahead = false;
   }
 
@@ -115,8 +115,7 @@ class BeamSearch final : public Generation {
   }
 
   // Gives each new beam a sequence: the last one made from an old beam takes over that beam's, and the others
-  // fork
-  // it. Old beams that nothing continues end first, so that the forks find free batch slots.
+  // fork it. Old beams that nothing continues end first, so that the forks find free batch slots.
   void hand_down_sequences(const std::vector<Extension>& taken, std::vector<Beam>& next) {
     std::vector<int> children(beams_.size());
     for (const Extension& extension : taken) ++children[extension.parent];

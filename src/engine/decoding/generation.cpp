@@ -34,8 +34,8 @@ Scheduler::Handle Generation::add_sequence(int32_t index, int32_t batch_slots) {
   return sequence;
 }
 
-void Generation::add_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
-                             StepSamples& step) {
+void Generation::add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
+                                    StepSamples& step) {
   std::vector<LogitEdit>& edits = step.batch.edits;
   request.first_edit = static_cast<int32_t>(edits.size());
   if (edited != nullptr) edited->add_edits(edits);
@@ -50,11 +50,11 @@ int32_t Generation::alternative_count(int64_t wanted) const {
 
 void Generation::request_samples(const Scheduler::Output& output, int32_t row, StepSamples& step) {
   if (output.position + 1 >= std::ssize(request_.prompt)) return request_next(output, row, step);
-  add_request({.kind = SampleKind::Score,
-               .row = row,
-               .token = request_.prompt[output.position + 1],
-               .alternatives = alternative_count(*decoding().prompt_logprobs)},
-              {output.request, output.index, SampleOwner::Purpose::PromptScore}, nullptr, step);
+  add_sample_request({.kind = SampleKind::Score,
+                      .row = row,
+                      .token = request_.prompt[output.position + 1],
+                      .alternatives = alternative_count(*decoding().prompt_logprobs)},
+                     {output.request_id, output.index, SampleOwner::Purpose::PromptScore}, nullptr, step);
 }
 
 void Generation::answer(const SampleOwner& owner, const Candidate& result,

@@ -10,7 +10,7 @@ namespace lockstep {
 // Whom the answer to one sample request is for.
 struct SampleOwner {
   enum class Purpose { PromptScore, NextToken, Alternatives };
-  uint64_t request = 0;
+  uint64_t request_id = 0;
   int32_t index = 0;  // Of the sample or beam.
   Purpose purpose = Purpose::NextToken;
 };
@@ -18,7 +18,7 @@ struct SampleOwner {
 // The sample requests of one step.
 struct StepSamples {
   SampleBatch batch;
-  std::vector<SampleOwner> owners;  // One for each request.
+  std::vector<SampleOwner> owners;  // One for each of batch.requests.
   // Whether the next step may be planned before the answers are back. Beam search, which needs them to know
   // its next tokens, turns this off.
   bool next_may_run_ahead = false;
@@ -51,7 +51,7 @@ class Generation {
  protected:
   Generation(const Setting& setting, Request request);
 
-  // As the two above, for the rows that give generated tokens.
+  // As request_samples() and answer(), for the rows that give generated tokens.
   virtual void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) = 0;
   virtual void answer_next(const SampleOwner& owner, const Candidate& result,
                            std::span<const Candidate> alternatives) = 0;
@@ -60,8 +60,8 @@ class Generation {
   // A new sequence that holds the prompt. Number 0 also gives the prompt's scores, if they are wanted.
   Scheduler::Handle add_sequence(int32_t index, int32_t batch_slots);
   // `edited` is the hypothesis whose penalties and bans apply, if any do.
-  static void add_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
-                          StepSamples& step);
+  static void add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
+                                 StepSamples& step);
   int32_t alternative_count(int64_t wanted) const;
   const Decoding& decoding() const { return request_.decoding; }
 

@@ -15,7 +15,7 @@ class NgramIndex {
 
   // To be called each time that the history has grown.
   void catch_up(const SharedVector<int32_t>& history);
-  // The tokens that followed the history's last n - 1 wherever else they stand. Some may come twice.
+  // The tokens that followed earlier occurrences of the history's last n - 1 tokens. Some may come twice.
   Tokens followers(const SharedVector<int32_t>& history) const;
 
  private:

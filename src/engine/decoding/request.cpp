@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kMostPromptCopies = 1 << 24;  // In tokens: each sample and beam holds the prompt.
+constexpr int64_t kMostPromptCopies = 1 << 24;  // Of prompt tokens times samples or beams.
 
 void check_token(const char* field, int32_t token, int64_t vocab) {
   if (token < 0 || token >= vocab)

@@ -33,16 +33,17 @@ class Sampling final : public Generation {
     if (!sequence) return;  // The step ran ahead, and the token before this row turned out to be the last.
     const Decoding& d = decoding();
     const bool greedy = d.temperature < kColdestTemperature || d.top_k == 1 || d.top_p == 0;
-    add_request({.seed = d.seed,
-                 .row = row,
-                 .sample = static_cast<uint32_t>(output.index),
-                 .position = static_cast<uint32_t>(output.position + 1),
-                 .temperature = greedy ? 0 : d.temperature,
-                 .top_k = greedy || d.top_k >= setting_.context.vocab ? 0 : static_cast<int32_t>(d.top_k),
-                 .top_p = greedy ? 1 : d.top_p,
-                 .min_p = d.min_p,
-                 .alternatives = alternative_count(d.logprobs.value_or(0))},
-                {output.request, output.index}, &hypothesis, step);
+    add_sample_request(
+        {.seed = d.seed,
+         .row = row,
+         .sample = static_cast<uint32_t>(output.index),
+         .position = static_cast<uint32_t>(output.position + 1),
+         .temperature = greedy ? 0 : d.temperature,
+         .top_k = greedy || d.top_k >= setting_.context.vocab ? 0 : static_cast<int32_t>(d.top_k),
+         .top_p = greedy ? 1 : d.top_p,
+         .min_p = d.min_p,
+         .alternatives = alternative_count(d.logprobs.value_or(0))},
+        {output.request_id, output.index}, &hypothesis, step);
     // A placeholder gives the sequence work for the next step. The answer replaces it.
     if (step.next_may_run_ahead && hypothesis.length() + 1 < d.max_tokens)
       sequence->tokens.push_back(sampled_token(step.batch.requests.size() - 1));

@@ -11,7 +11,7 @@ struct GroupSize {
   // Pages: enough for the longest sequence. State slots: one for each batch slot, and with prefix reuse at
   // least one more. 0 for a group that the model does not have.
   int32_t blocks = 0;
-  int32_t idle_blocks = 0;  // How many may be kept only in the hope of reuse.
+  int32_t idle_blocks = 0;  // How many that no sequence holds may stay cached, for prefix reuse.
 };
 
 // How many prompts have begun with each prefix. It is a fixed table, in which a new prefix may take an old
@@ -31,8 +31,8 @@ class PrefixCounts {
   std::vector<Entry> entries_;
 };
 
-// The blocks of one kind of cache, and how sequences share them. SequenceCache says what each call means, and
-// makes it on all groups together. `reused` counts the prefixes that a sequence takes from the cache.
+// The blocks of one kind of cache, and how sequences share them. SequenceCache documents each method, and
+// calls it on every group. `reused` is how many of Sequence::prefixes come from the cache.
 class CacheGroup {
  public:
   struct Setting {

@@ -18,11 +18,11 @@ void Scheduler::Remove::operator()(Sequence* sequence) const {
   }
 }
 
-Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output,
+Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request_id, int32_t first_output,
                                  int32_t batch_slots) {
   Handle sequence(
       new Sequence{.tokens = std::move(tokens),
-                   .request = request,
+                   .request_id = request_id,
                    .serial = next_serial_++,
                    .next_output = first_output,
                    .batch_slots = static_cast<int32_t>(std::min<int64_t>(batch_slots, options_.limits.runs))},
@@ -34,7 +34,7 @@ Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request,
 
 Scheduler::Handle Scheduler::fork(Sequence& parent) {
   Handle child(new Sequence{.tokens = parent.tokens,
-                            .request = parent.request,
+                            .request_id = parent.request_id,
                             .serial = next_serial_++,
                             .next_output = parent.next_output,
                             .prefixes = parent.prefixes},
@@ -91,7 +91,8 @@ void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Outp
   }
   plan_running();
   plan_waiting();
-  // Beams advance together. If those that run only wait for a sibling that has no room, some must make way.
+  // A beam search advances only when all its beams have run. If every running sequence waits for a beam that
+  // cannot be admitted, preempt until one can.
   while (batch_->runs.empty() && !results_pending && !running_.empty() &&
          std::ranges::any_of(waiting_, &Sequence::has_work)) {
     preempt_youngest();
@@ -160,7 +161,7 @@ void Scheduler::add_run(Sequence& sequence) {
   cache_.locate(sequence, run, *batch_);
   for (int32_t& position = sequence.next_output; position < end; ++position) {
     batch_->output_rows.push_back(first_row + position - begin);
-    outputs_->push_back({sequence.request, sequence.index, position});
+    outputs_->push_back({sequence.request_id, sequence.index, position});
   }
   sequence.computed = end;
 }

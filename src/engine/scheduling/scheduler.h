@@ -7,7 +7,7 @@
 namespace lockstep {
 
 struct SchedulerOptions {
-  StepLimits limits;  // limits.runs is the number of batch slots.
+  StepLimits limits;  // limits.runs is the number of batch slots: how many sequences may run at once.
   CacheOptions cache;
   int32_t micro_batches = 1;   // Steps that are in flight at once in a pipeline, and share the sequences.
   bool fixed_batches = false;  // Admit no sequence until the whole batch has ended.
@@ -30,18 +30,20 @@ class Scheduler {
   // Dropping it frees the sequence's batch slot and cache at once.
   using Handle = std::unique_ptr<Sequence, Remove>;
 
-  // The token that one row of a step's logits follows. It holds no pointer to the sequence, since that may end
-  // before the row is used.
+  // The token that one row of a step's logits follows. It holds no pointer to the sequence, since that may
+  // end before the row is used.
   struct Output {
-    uint64_t request = 0;
+    uint64_t request_id = 0;
     int32_t index = 0;
     int32_t position = 0;
   };
 
   explicit Scheduler(const SchedulerOptions& options);
 
-  // Logits are wanted from position `first_output` on. `batch_slots` above 1 keeps places for forks to come.
-  Handle add(SharedVector<int32_t> tokens, uint64_t request, int32_t first_output, int32_t batch_slots = 1);
+  // Logits are wanted from position `first_output` on. `batch_slots` above 1 reserves slots for the beams
+  // that will fork from it.
+  Handle add(SharedVector<int32_t> tokens, uint64_t request_id, int32_t first_output,
+             int32_t batch_slots = 1);
   // A copy that shares the parent's cache. The parent must have no work.
   Handle fork(Sequence& parent);
 

@@ -18,22 +18,22 @@ struct Prefix {
 // What a sequence has in one cache group.
 struct Holding {
   std::vector<int32_t> blocks;  // Its pages, or its one state slot.
-  int32_t next_prefix = 0;      // The first of its prefixes that the group may still publish.
+  int32_t next_prefix = 0;      // The index in Sequence::prefixes of the next to consider publishing.
 };
 
 // One sample or beam, as the scheduler sees it. Its owner appends to `tokens` and sets `index`; the rest is
 // the scheduler's.
 struct Sequence {
   SharedVector<int32_t> tokens;
-  uint64_t request = 0;  // Lower is older, and goes first.
-  int32_t index = 0;     // Among its request's samples or beams.
+  uint64_t request_id = 0;  // Lower is older, and goes first.
+  int32_t index = 0;        // Among its request's samples or beams.
 
   uint64_t serial = 0;
   int32_t next_output = 0;  // The first position whose logits are wanted, and in no step yet.
   int32_t batch_slots = 1;  // Its own place in the batch, and those that it holds for its forks.
   bool running = false;
 
-  // How many tokens its cache will hold after the step that is being planned, and after the one before.
+  // The tokens in its cache once the planned step has run, and before that step.
   int32_t computed = 0;
   int32_t computed_before_step = 0;
   std::vector<Prefix> prefixes;  // Shortest first. Empty without prefix reuse.
@@ -44,7 +44,7 @@ struct Sequence {
 
   struct Older {
     bool operator()(const Sequence* a, const Sequence* b) const {
-      return std::tie(a->request, a->serial) < std::tie(b->request, b->serial);
+      return std::tie(a->request_id, a->serial) < std::tie(b->request_id, b->serial);
     }
   };
 };

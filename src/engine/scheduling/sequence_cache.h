@@ -10,8 +10,8 @@ struct CacheOptions {
 };
 
 // Where sequences keep what they have computed. A running sequence holds blocks in every group of its model,
-// and a waiting one in none. Only prefixes that two prompts share are published, so a job without any holds
-// no more memory.
+// and a waiting one in none. A prefix is published (made findable by its hash) only if two prompts share it,
+// so unrelated prompts leave nothing cached.
 class SequenceCache {
  public:
   explicit SequenceCache(const CacheOptions& options);

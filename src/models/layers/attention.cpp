@@ -52,8 +52,9 @@ AttentionShare::AttentionShare(Builder& builder, const AttentionSpec& spec) {
   const Range heads = builder.share(spec.heads);
   q_ = {heads.begin * spec.head_dim, heads.end * spec.head_dim};
 
-  // The op wants equally many query heads on each KV head. Where a rank's heads cut across the groups, as
-  // with fewer KV heads than ranks, it gets a copy of a KV head for each equal run of them.
+  // The op wants equally many query heads on each KV head, but a rank's heads may cut across the groups, as
+  // with fewer KV heads than ranks. So they are cut into equal runs that each use one KV head, and each run
+  // gets its own copy of that.
   const int64_t group = spec.heads / spec.kv_heads;
   const int64_t run = std::gcd(group, heads.size());
   for (int64_t head = heads.begin; head < heads.end; head += run) {
@@ -79,9 +80,10 @@ Linear AttentionShare::declare_input(Builder& builder, const AttentionSpec& spec
   in.add(spec.q, q_);
   in.weights.insert(in.weights.end(), more.weights.begin(), more.weights.end());
   in.biases.insert(in.biases.end(), more.biases.begin(), more.biases.end());
-  // Where no rotation touches it, the keys' bias adds the same to all scores of a query, which softmax
-  // cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would use up a 16-bit
-  // cache's digits. It could not be left out before a norm of the keys, a cap on scores or an attention sink.
+  // The keys' bias is zeroed where no rotation touches it. There it adds the same to all scores of a query,
+  // which softmax cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would
+  // use up a 16-bit cache's digits. It could not be left out before a norm of the keys, a cap on scores or an
+  // attention sink.
   return {builder.matrix(in.weights),
           builder.floats(in.biases,
                          {.zeroed = {args_.kv_heads * args_.head_dim, args_.head_dim, args_.rotary_dim}})};

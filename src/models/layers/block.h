@@ -16,7 +16,7 @@ struct Norm {
   static Norm of(Builder& builder, const Affine& source);  // With a null weight if the source is absent.
 };
 
-// A product of which each rank computes some of the outputs.
+// A column-parallel product: each rank computes some of the outputs.
 struct Linear {
   PackedMatrix weight;
   const float* bias = nullptr;
@@ -37,8 +37,8 @@ struct BlockFacts {
   bool needs_equal_shares = true;
 };
 
-// The product that takes a block back to the model's width. Each rank holds some of its inputs, so the
-// outputs are summed over ranks.
+// The row-parallel product that takes a block back to the model's width. Each rank holds some of its inputs,
+// so the outputs are summed over ranks.
 struct OutputProjection {
   Segments weights;  // Side by side.
   Segments biases;   // Added together, after the sum over ranks.

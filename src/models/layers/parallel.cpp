@@ -41,7 +41,7 @@ class Parallel final : public LayerBlock {
     }
     pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, kvq));
     pass.ops.attention(pass.step, attention);
-    // A second norm of the sum that the first has just made. The op must write a sum, and so makes a copy.
+    // The MLP's own norm of the same residual. add_norm always writes a residual, so it gets a scratch one.
     const AddNormArgs again{.delta = norm.residual,
                             .first = true,
                             .residual = pass.rows_of(residual_copy_),

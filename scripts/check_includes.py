@@ -8,8 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 
-# A folder may include its own headers, and those of any folder on an earlier level. Names with a space between
-# them count as one folder.
+# A folder may include its own headers, and those of any folder on an earlier level. Names with a space
+# between them count as one folder.
 LEVELS = [
     ["core"],
     ["backend backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels", "text", "checkpoint"],

@@ -45,7 +45,7 @@ def lockstep(build: Path, *arguments: object, ranks: int = 1, stdin: str = "", *
 
 
 def compare_bits(builds: list[Path]) -> bool:
-    """Tokens and log-probabilities on the CPU, for every fixture, dtype and quantization, on 1 and 2 ranks."""
+    """Of tokens and scores on the CPU, for every fixture, dtype and quantization, on 1 and 2 ranks."""
     rng = random.Random(1)
     header = rng.choices(range(60), k=35)
     prompts = [start + rng.choices(range(60), k=length) for start in ([], header) for length in (1, 18, 40)]
@@ -107,21 +107,20 @@ def compare_launches(builds: list[Path]) -> bool:
             print(f"{model.name} {flags}, batch {batch} on {ranks} rank(s): {before} launches, then {after}")
         if before:
             changes.append((after or sys.maxsize) - before)
-    print(
-        f"launches: {len(changes)} jobs, {sum(c > 0 for c in changes)} with more and {sum(c < 0 for c in changes)} with fewer"
-    )
+    more, fewer = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    print(f"launches: {len(changes)} jobs, {more} with more and {fewer} with fewer")
     return max(changes) <= 0
 
 
 def compare_speed(builds: list[Path]) -> bool:
-    """The builds take turns, so that a busy spell of the machine slows both. The median ratio must reach 97%."""
+    """The builds take turns, so that a busy spell slows both. The median ratio must reach 97%."""
     passed = True
     shapes = [("smollm2-135m", 30), ("mamba-130m", 24), ("gptj-6b", 1), ("mamba2-2.7b", 2)]
     for (preset, layers), batch in itertools.product(shapes, (1, 16)):
         flags = ["--preset", preset, "--layers", layers, "--batch", batch, "--prompt-len", 128 // batch + 16]
         flags += ["--gen-len", 24, "--repeats", 1, "--device", "cpu", "--json"]
         ratios: dict[str, list[float]] = {"prefill": [], "decode": []}
-        for turn in range(7):
+        for turn in range(21):
             reports = {
                 b: json.loads(lockstep(b, "bench", *flags) or "") for b in builds[:: 1 if turn % 2 else -1]
             }

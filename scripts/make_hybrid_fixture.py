@@ -6,6 +6,7 @@ Needs torch and transformers 5.27 or later.
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -21,10 +22,14 @@ VOCAB = 101
 EPSILON = 1e-5
 
 
+def config_for(model_type: str, **keys: Any) -> Any:
+    return transformers.AutoConfig.for_model(model_type, hidden_size=WIDTH, **keys)
+
+
 class Attention(llama.LlamaAttention):
     def __init__(self, heads: int, kv_heads: int, head_dim: int, base: float) -> None:
-        config = transformers.LlamaConfig(
-            hidden_size=WIDTH,
+        config = config_for(
+            "llama",
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
             head_dim=head_dim,
@@ -41,19 +46,16 @@ class Attention(llama.LlamaAttention):
 
 
 def mlp(width: int) -> nn.Module:
-    sizes = {"hidden_size": WIDTH, "num_attention_heads": 1, "intermediate_size": width}
-    return llama.LlamaMLP(transformers.LlamaConfig(**sizes, mlp_bias=True))
+    return llama.LlamaMLP(config_for("llama", num_attention_heads=1, intermediate_size=width, mlp_bias=True))
 
 
 def mamba() -> nn.Module:
-    return MambaMixer(
-        transformers.MambaConfig(hidden_size=WIDTH, state_size=8, time_step_rank=3, use_bias=True), 0
-    )
+    return MambaMixer(config_for("mamba", state_size=8, time_step_rank=3, use_bias=True), 0)
 
 
 def mamba2(heads: int) -> nn.Module:
-    sizes = {"hidden_size": WIDTH, "state_size": 8, "num_heads": heads, "head_dim": 2 * WIDTH // heads}
-    return Mamba2Mixer(transformers.Mamba2Config(**sizes, n_groups=1, chunk_size=16, use_bias=True), 0)
+    sizes = {"state_size": 8, "num_heads": heads, "head_dim": 2 * WIDTH // heads}
+    return Mamba2Mixer(config_for("mamba2", **sizes, n_groups=1, chunk_size=16, use_bias=True), 0)
 
 
 class Block(nn.Module):

@@ -38,8 +38,8 @@ void merge_edits(std::vector<LogitEdit>& edits, size_t first) {
 
 bool ends_with(const History& history, std::span<const int32_t> phrase) {
   int64_t position = history.size() - std::ssize(phrase);
-  return position >= 0 &&
-         std::ranges::all_of(phrase, [&](int32_t token) { return history[position++] == token; });
+  if (position < 0) return false;
+  return std::ranges::all_of(phrase, [&](int32_t token) { return history[position++] == token; });
 }
 
 Hypothesis::Hypothesis(const DecodingContext& context, const Request& request)

@@ -17,4 +17,4 @@ configure release -DLOCKSTEP_BUILD_TESTS=ON -DLOCKSTEP_CUTE_INCLUDE_DIR="$cute" 
 cmake --build build
 [[ ! -f build/lib/liblockstep_cuda.so ]] || need_python nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm
 ctest --test-dir build --output-on-failure -j "$(nproc)"
-pytest -q -rs -n "$(nproc)" --dist worksteal
+pytest -q -rs -n "$(nproc)" --maxprocesses 8 --dist worksteal

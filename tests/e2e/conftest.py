@@ -10,6 +10,12 @@ def own_cache_folder(tmp_path_factory):
     ENVIRONMENT["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_mpi_folder(tmp_path_factory):
+    """An mpirun that ends removes Open MPI's temporary folder, which another worker's may be about to use."""
+    ENVIRONMENT["OMPI_MCA_orte_tmpdir_base"] = str(tmp_path_factory.mktemp("mpi"))
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Both back ends; "cuda" is a real GPU if there is one, and otherwise the simulated one."""

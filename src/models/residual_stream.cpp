@@ -27,7 +27,6 @@ ResidualStream::ResidualStream(Builder& builder, const ModelSpec& spec)
     logits_ = builder.outputs(DType::F32, tokens.size());
   }
 
-  delta_ = builder.collective("delta", builder.activation_dtype(), spec.width);
   residual_ = builder.fp32_activations("residual", spec.width);
   normed_ = builder.activations("normed", spec.width);
 }
@@ -41,7 +40,8 @@ void ResidualStream::connect(Builder& builder, const BlockSpec& spec, const Outp
   // Outputs that still lack their norm can overflow fp16. Their sum of squares rides in one more column.
   edges.delta = output.deferred_width > 0
                     ? builder.collective("deferred delta", DType::F32, width + 1).columns(0, width)
-                    : delta_;
+                    : builder.collective("delta", builder.activation_dtype(), width);
+  if (embedded_.cols == 0) embedded_ = edges.delta;
   edges.multiplier = spec.multiplier;
   if (spec.norm_after.weight.absent()) return;
   edges.after = Norm::of(builder, spec.norm_after);
@@ -66,7 +66,7 @@ void ResidualStream::begin(const Pass& pass) {
     pending_ = {.delta = pass.rows_of(stage_input_), .first = true};
     return;
   }
-  pending_ = {.delta = pass.rows_of(delta_), .position_table = positions_, .first = true};
+  pending_ = {.delta = pass.rows_of(embedded_), .position_table = positions_, .first = true};
   pass.ops.embed(pass.step, {.table = embedding_, .first_token = first_token_, .out = pending_.delta});
 }
 

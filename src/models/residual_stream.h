@@ -47,7 +47,7 @@ class ResidualStream {
   Linear head_;
 
   Matrix stage_input_;
-  Matrix delta_;
+  Matrix embedded_;  // The embedding's output. It borrows the first block's delta.
   Matrix residual_;
   Matrix normed_;
   // For a norm after a block: its input in fp32, and its result.

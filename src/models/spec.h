@@ -19,6 +19,7 @@ struct BlockSpec {
   float multiplier = 1;
 };
 
+// It has a mixer, a feed-forward or both.
 struct LayerSpec {
   std::optional<BlockSpec> mixer;         // Passes information between tokens.
   std::optional<BlockSpec> feed_forward;  // Works on each token alone.

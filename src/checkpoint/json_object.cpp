@@ -166,6 +166,6 @@ JsonObject JsonObject::with(const std::string& key, Json value) const {
   return {std::move(copy), origin_, path_};
 }
 
-std::string JsonObject::dump() const { return value_->dump(-1, ' ', false, Json::error_handler_t::replace); }
+std::string JsonObject::dump() const { return json_text(*value_); }
 
 }  // namespace lockstep

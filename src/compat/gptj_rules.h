@@ -7,8 +7,8 @@ namespace lockstep {
 // Where FasterTransformer decodes otherwise than a request's fields can say.
 struct GptjRules final : ExtraRules {
   float presence_penalty = 0;  // Unlike the request field, it counts the prompt's tokens too.
-  std::vector<Tokens>
-      stop_phrases;  // Matched on tokens, whatever min_length is. They may begin in the prompt.
+  // Matched on tokens, whatever min_length is. They may begin in the prompt.
+  std::vector<Tokens> stop_phrases;
 
   void add_edits(const History& history, std::vector<LogitEdit>& edits) const override;
   bool stops(const History& history) const override;

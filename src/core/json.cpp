@@ -64,7 +64,7 @@ Value parse(std::string_view text, std::string_view what) {
 }
 
 template <class Value>
-std::string dump(const Value& value, int indent = -1) {
+std::string dump(const Value& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
@@ -86,13 +86,17 @@ std::string_view reason_of(const std::exception& error) {
   return text.substr(text.find(' ') + 1);
 }
 
-std::string describe(const Json& value) { return excerpt(dump(value)); }
+std::string json_text(const Json& value, int indent) { return dump(value, indent); }
 
-std::string describe(const OrderedJson& value) { return excerpt(dump(value)); }
+std::string json_text(const OrderedJson& value, int indent) { return dump(value, indent); }
+
+std::string describe(const Json& value) { return excerpt(json_text(value)); }
+
+std::string describe(const OrderedJson& value) { return excerpt(json_text(value)); }
 
 // The library writes those spaces only in its form of many lines. No newline there is within a string.
 std::string json_line(const OrderedJson& value) {
-  std::string text = dump(value, 0);
+  std::string text = json_text(value, 0);
   for (size_t at = text.find(",\n"); at != text.npos; at = text.find(",\n", at)) text[++at] = ' ';
   std::erase(text, '\n');
   return text;

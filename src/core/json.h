@@ -22,11 +22,15 @@ Json read_json_file(const std::filesystem::path& path, int64_t max_bytes);
 // The text of a Json::exception without its "[json.exception.<id>] ".
 std::string_view reason_of(const std::exception& error);
 
+// Compact, or over many lines if `indent` is 0 or more. Bytes that are not UTF-8 become U+FFFD.
+std::string json_text(const Json& value, int indent = -1);
+std::string json_text(const OrderedJson& value, int indent = -1);
+
 // A short rendering of a value, for "found ..." in a message.
 std::string describe(const Json& value);
 std::string describe(const OrderedJson& value);
 
-// One line, with a space after each comma and colon, and no newline. Bytes that are not UTF-8 become U+FFFD.
+// As json_text, on one line, with a space after each comma and colon, and no newline.
 std::string json_line(const OrderedJson& value);
 
 }  // namespace lockstep

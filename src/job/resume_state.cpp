@@ -44,7 +44,7 @@ void write_resume_state(const std::filesystem::path& path, const ResumeState& st
       {"format", kFormat},          {"version", state.version},
       {"job", state.job},           {"created", state.stamp.created},
       {"model", state.stamp.model}, {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
-  replace_file(path, json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
+  replace_file(path, json_text(json, 2) + "\n");
 }
 
 std::string first_change(const JobIdentity& before, const JobIdentity& now) {

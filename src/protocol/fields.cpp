@@ -92,8 +92,8 @@ void set_seed(const OrderedJson& value, Fields& fields) {
 }
 
 void set_top_k(const OrderedJson& value, Fields& fields) {
-  fields.decoding.top_k =
-      whole(value) == -1 ? 0 : within<int64_t>(whole(value), 0, INT32_MAX);  // -1 is vLLM's "all".
+  // -1 is vLLM's "all".
+  fields.decoding.top_k = whole(value) == -1 ? 0 : within<int64_t>(whole(value), 0, INT32_MAX);
 }
 
 using enum FlagForm;
@@ -217,7 +217,7 @@ void FieldDefaults::add(const Field& field, const std::string& text) {
     if (OrderedJson::accept(json)) value = parse_ordered_json(json, "the value");
   }
   field.set(value, fields_);
-  json_[field.name] = Json(value).dump(-1, ' ', false, Json::error_handler_t::replace);
+  json_[field.name] = json_text(Json(value));
 }
 
 }  // namespace lockstep

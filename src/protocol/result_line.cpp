@@ -188,8 +188,8 @@ class Formatter {
     const std::string text = tokenizer_ ? choice_text(*tokenizer_, echoed, completion) : "";
     OrderedJson choice = object_with_room();
     choice["index"] = index;
-    choice["text"] =
-        tokenizer_ || label_.enveloped ? OrderedJson(text) : OrderedJson();  // OpenAI's type has no null.
+    // OpenAI's type has no null.
+    choice["text"] = tokenizer_ || label_.enveloped ? OrderedJson(text) : OrderedJson();
     choice["token_ids"] = completion.tokens;
     choice["finish_reason"] = completion.finish_reason == FinishReason::Stop ? "stop" : "length";
     choice["logprobs"] = label_.logprobs ? choice_logprobs(echoed, result, completion, text) : OrderedJson();

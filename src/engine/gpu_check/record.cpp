@@ -42,7 +42,7 @@ void write_check_record(const CheckRecord& record) {
   std::error_code error;
   std::filesystem::create_directories(path.parent_path(), error);
   if (error) fail("cannot make {}: {}", path.parent_path().string(), error.message());
-  replace_file(path, Json(record).dump(1, ' ', false, Json::error_handler_t::replace) + "\n");
+  replace_file(path, json_text(Json(record), 1) + "\n");
 }
 
 }  // namespace lockstep

@@ -40,8 +40,7 @@ Profile parse_profile(std::string_view text, const std::string& name) {
          excerpt(text));
   }
   const Json file = parse_json(text, name);
-  if (!file.is_object() || file.value("format", Json()) != kFormat ||
-      !file.value("entries", Json()).is_array()) {
+  if (file.value("format", Json()) != kFormat || !file.value("entries", Json()).is_array()) {
     fail("{} is not a tuning profile: expected \"format\": \"{}\" and a list of entries", name, kFormat);
   }
   if (file.value("version", Json()) != kVersion) {
@@ -78,7 +77,7 @@ void write_profile(const std::filesystem::path& path, const Profile& profile) {
                                {"seconds", e->seconds},
                                {"default_seconds", e->default_seconds}});
   }
-  replace_file(path, file.dump(1, ' ', false, OrderedJson::error_handler_t::replace) + "\n");
+  replace_file(path, json_text(file, 1) + "\n");
 }
 
 void use_profile(World& world, const std::filesystem::path& path, Backend& backend) {

@@ -9,6 +9,7 @@ option(BUILD_MULTI_GPU "Accepted as in FasterTransformer; MPI and NCCL are alway
 
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
+add_subdirectory(cmake/xgrammar EXCLUDE_FROM_ALL)
 
 if(LOCKSTEP_FUZZ)
   add_subdirectory(tests/fuzz)

@@ -35,3 +35,12 @@ function(lockstep_library name)
   target_include_directories(lockstep_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(lockstep_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
 endfunction()
+
+# Lets the target's sources include `header`, which holds the text of a Python file as the constant `name`.
+function(embed_python target file name header)
+  file(READ ${file} text)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(CONFIGURE OUTPUT generated/${header} @ONLY
+       CONTENT "#pragma once\n\ninline constexpr const char* @name@ = R\"python(@text@)python\";\n")
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+endfunction()

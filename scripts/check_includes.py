@@ -1,4 +1,4 @@
-"""Checks that includes point one way, and that CUDA's and MPI's headers stay in their folders."""
+"""Checks that includes point one way, and that CUDA's, MPI's and XGrammar's headers stay in their folders."""
 
 import posixpath
 import re
@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LEVELS = [
     ["core"],
     ["backend backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels", "text", "checkpoint"],
-    ["checkpoint/formats"],
+    ["checkpoint/formats", "text/chat", "text/grammar"],
     ["checkpoint/shards"],
     ["checkpoint/layouts"],
     ["models models/layers", "parallel"],
@@ -24,8 +24,8 @@ LEVELS = [
     ["engine", "protocol"],
     ["engine/gpu_check"],
     ["engine/runtime"],
-    ["job", "measure", "cli", "api"],
-    ["compat"],
+    ["job", "measure", "cli"],
+    ["compat", "api"],
     ["tools", "examples"],
 ]
 PLACE_OF = {
@@ -34,6 +34,7 @@ PLACE_OF = {
 CONFINED = {
     r"mpi\.h": "src/parallel/",
     r"(cuda\w*|cublas\w*|nccl|nvtx3/\w+)\.h|backend/cuda/.*": "src/backend/cuda/",
+    r"xgrammar/.*|json_schema_converter\.h": "src/text/grammar/",
     r"backend/cpu/(?!cpu_backend\.h).*": "src/backend/cpu/",
 }
 

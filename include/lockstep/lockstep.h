@@ -4,6 +4,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct ModelOptions {
   std::string quantize = "none";
   int threads = 0;
   int max_batch = 0;
+  std::string chat_template;  // A file, in place of the model's template.
 };
 
 // As the request fields of the same names.
@@ -41,6 +43,20 @@ struct Output {
   bool stopped = false;  // By an end token or a stop string, rather than by max_tokens.
 };
 
+struct Message {
+  std::string role;
+  std::string content;
+};
+
+// As the request fields of the same names. What is unset takes the default of a chat.
+struct Chat {
+  std::vector<Message> messages;
+  std::optional<int> max_tokens;
+  std::optional<float> temperature;
+  std::optional<uint64_t> seed;
+  std::string json_schema;  // If not empty, the answer is JSON that is valid under it.
+};
+
 // A loaded model. Use it from the thread that it was given to.
 class Generator {
  public:
@@ -49,6 +65,10 @@ class Generator {
   virtual void submit(const Prompt& prompt, std::function<void(Output)> done) = 0;
   // Runs the model until all prompts are done.
   virtual void wait() = 0;
+  // As submit(). The output's text is the answer's content, without any reasoning.
+  virtual void chat(const Chat& chat, std::function<void(Output)> done) = 0;
+  // As submit(), for one line of a request file, with any of its fields. `done` gets the line of its result.
+  virtual void request(std::string_view json, std::function<void(std::string)> done) = 0;
 
  protected:
   ~Generator() = default;

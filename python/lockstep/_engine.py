@@ -90,7 +90,7 @@ class Engine:
     def __init__(self, ranks: int, options: dict[str, Any], verbose: bool) -> None:
         command = [*_launcher(ranks), find_program(), "generate", "--input", "-", *_flags(options)]
         inherited = {name: value for name, value in os.environ.items() if name not in LAUNCHER_VARIABLES}
-        # The engine has this Python fetch hub models, and say where pip put NVIDIA's libraries.
+        # The engine has this Python fetch hub models, run chat templates, and find pip's NVIDIA libraries.
         env = {"LOCKSTEP_PYTHON": sys.executable, **inherited}
         pipe = subprocess.PIPE
         try:

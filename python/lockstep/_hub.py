@@ -75,7 +75,7 @@ class Snapshot:
             self.unknown.append(file)
         if not isinstance(path, str):
             return False
-        self.folder = Path(path).parent
+        self.folder = Path(path).parents[file.count("/")]
         self._revision = self.folder.name
         return True
 
@@ -102,6 +102,8 @@ class Snapshot:
 
     def fetch_tokenizer(self) -> bool:
         found = [file for file in TOKENIZERS + BESIDE_A_TOKENIZER if self.fetch(file)]
+        if "chat_template.jinja" in found:
+            self.fetch("additional_chat_templates/tool_use.jinja")
         return any(file in TOKENIZERS for file in found)
 
     def _outage(self, file: str) -> str:

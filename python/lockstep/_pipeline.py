@@ -1,21 +1,45 @@
-import functools
+import json
 import os
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
 from lockstep._engine import Engine, LockstepError, LockstepWarning, Record
-
-if TYPE_CHECKING:
-    from lockstep._chat import ChatTemplate
 
 Conversation = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Conversation
 
+# As defaults these travel in each request, since not all of their values have a form as a flag.
+LIST_FIELDS = {"stop", "stop_token_ids", "allowed_token_ids", "bad_words", "logit_bias"}
+# For other options, False is the same as leaving the flag out.
+OFF_WHEN_FALSE = {"add_special_tokens", "skip_special_tokens", "add_generation_prompt", "parallel_tool_calls"}
+
 
 def _begins_with(value: Sequence[Any], kind: type) -> bool:
     return len(value) > 0 and isinstance(value[0], kind)
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str)
+
+
+def _as_flag(name: str, value: Any) -> Any:
+    needs_json = _is_collection(value) or (name in OFF_WHEN_FALSE and value is not None)
+    return json.dumps(value) if needs_json else value
+
+
+def _with_messages(request: Record) -> Record:
+    """Here a prompt may be a conversation, which the engine takes under another name."""
+    prompt = request.get("prompt")
+    if not (isinstance(prompt, Sequence) and _begins_with(prompt, Mapping)):
+        return request
+    others = {name: value for name, value in request.items() if name != "prompt"}
+    return {**others, "messages": [dict(message) for message in prompt]}
+
+
+def _text_of(choice: Record) -> Any:
+    return (choice["message"]["content"] or "") if "message" in choice else choice["text"]
 
 
 def _message_of(record: Record) -> str:
@@ -43,16 +67,13 @@ class Pipeline:
         verbose: bool = False,
         **options: Any,
     ) -> None:
-        self._tokenizer_source = os.fspath(options.get("tokenizer") or model)
-        self._tokenizer_revision = None if options.get("tokenizer") else options.get("revision")
         self._default_n = int(options.get("n") or 1)
-        # Not every list has a form as a flag, nor has False, so these travel in each request.
         self._default_fields = {
-            name: value
-            for name, value in options.items()
-            if name == "add_special_tokens" or (isinstance(value, Collection) and not isinstance(value, str))
+            name: value for name, value in options.items() if name in LIST_FIELDS and _is_collection(value)
         }
-        flags = {name: value for name, value in options.items() if name not in self._default_fields}
+        flags = {
+            name: _as_flag(name, value) for name, value in options.items() if name not in self._default_fields
+        }
         layout = {"model": os.fspath(model), "tp": tp, "pp": pp, "dp": dp}
         self._engine = Engine(tp * pp * dp, {**layout, **flags}, verbose)
         # The answer shows that the model has loaded, and that it can take the defaults.
@@ -73,7 +94,7 @@ class Pipeline:
     def __call__(self, prompts: Sequence[Prompt], **fields: Any) -> list[str]: ...
 
     def __call__(self, prompts: Sequence[Any], **fields: Any) -> str | list[str]:
-        """The `n` texts that continue each prompt, in one list.
+        """The `n` texts that continue or answer each prompt, in one list.
 
         One text or one conversation alone gives just its text, if `n` is 1. `fields` are request fields, such
         as max_tokens and temperature.
@@ -90,7 +111,7 @@ class Pipeline:
                     f"request {index}: n is {n}, but the bans leave only {len(result['choices'])} beam(s); "
                     "generate() returns those"
                 )
-        texts: list[str] = [choice.get("text") for result in results for choice in result["choices"]]
+        texts: list[str] = [_text_of(choice) for result in results for choice in result["choices"]]
         if None in texts:
             raise LockstepError("this model has no tokenizer: name one with tokenizer=, or call generate()")
         return texts[0] if single and n == 1 else texts
@@ -111,14 +132,8 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def _chat(self) -> "ChatTemplate":
-        from lockstep._chat import ChatTemplate  # Its imports take longer than loading a small model.
-
-        return ChatTemplate(self._tokenizer_source, self._tokenizer_revision)
-
     def _run(self, requests: Sequence[Record]) -> list[Record]:
-        results = self._engine.run([self._with_defaults(self._with_chat_applied(r)) for r in requests])
+        results = self._engine.run([self._with_defaults(_with_messages(r)) for r in requests])
         for message in self._engine.log.take_warnings():
             warnings.warn(message, LockstepWarning, stacklevel=3)
         return results
@@ -134,11 +149,3 @@ class Pipeline:
             return {**request, "body": self._with_defaults(request["body"])}
         unset = {name: value for name, value in self._default_fields.items() if request.get(name) is None}
         return {**request, **unset}
-
-    def _with_chat_applied(self, request: Record) -> Record:
-        prompt = request.get("prompt")
-        is_chat = isinstance(prompt, Sequence) and _begins_with(prompt, Mapping)
-        if not is_chat:
-            return request
-        # The template writes any start token itself.
-        return {**request, "prompt": self._chat.render(request["prompt"]), "add_special_tokens": False}

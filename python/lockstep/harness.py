@@ -4,6 +4,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import transformers
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
@@ -23,8 +24,7 @@ from lockstep._pipeline import warnings_in
 
 DEFAULT_OUTPUT_TOKENS = 256  # The harness's own.
 
-# From the names of PyTorch and transformers to the engine's.
-DTYPES = {"float32": "fp32", "float": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+# From transformers' names to the engine's.
 FIELDS = {"num_beams": "beam_width", "min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
 # Arguments of the `hf` model that change only how fast PyTorch runs.
 SPEED_OPTIONS = {
@@ -71,6 +71,8 @@ class LockstepLM(TemplateLM):
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         think_end_token: str | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -82,7 +84,7 @@ class LockstepLM(TemplateLM):
             revision=revision,
             # The harness asks for "cuda:0" unless told otherwise, even where there is no GPU.
             device="auto" if device == "cuda:0" else device,
-            dtype=dtype and DTYPES.get(str(dtype).removeprefix("torch."), dtype),
+            dtype=dtype and str(dtype).removeprefix("torch."),
             **{name: value for name, value in options.items() if name not in SPEED_OPTIONS},
         )
         self.tokenizer = _load_tokenizer(
@@ -93,6 +95,9 @@ class LockstepLM(TemplateLM):
             **({} if add_bos_token is None else {"add_bos_token": add_bos_token}),
         )
         self._think_end_token = think_end_token
+        self._template_variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_variables["enable_thinking"] = enable_thinking
         self._add_bos_token = add_bos_token
         self._prefix_token_id = prefix_token_id
         self.max_length: int = (
@@ -109,6 +114,34 @@ class LockstepLM(TemplateLM):
     def prefix_token_id(self) -> int:
         start = self.tokenizer.bos_token_id if self._prefix_token_id is None else self._prefix_token_id
         return self.eot_token_id if start is None else int(start)
+
+    @property
+    def tokenizer_name(self) -> str:
+        """Part of the key under which the harness caches requests."""
+        return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """The harness joins this text with its own, so it comes from the tokenizer, as for the `hf` model."""
+        if not self.tokenizer.chat_template:
+            raise LockstepError("this model has no chat template; leave out --apply_chat_template")
+
+        def render(messages: list[dict[str, str]]) -> str:
+            text = self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self._template_variables,
+            )
+            return str(text)
+
+        try:
+            return render(chat_history)
+        except jinja2.TemplateError:
+            # The `hf` model does the same, for templates that refuse a system message.
+            text = render([message for message in chat_history if message["role"] != "system"])
+            warnings.warn("the chat template refuses a system message, so it is left out", LockstepWarning, 2)
+            return text
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:

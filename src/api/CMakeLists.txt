@@ -6,5 +6,5 @@ set_target_properties(lockstep_api PROPERTIES
 target_include_directories(lockstep_api PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(lockstep_api PUBLIC cxx_std_20)
-target_link_libraries(lockstep_api PRIVATE lockstep_engine lockstep_protocol)
+target_link_libraries(lockstep_api PRIVATE lockstep_job)
 target_link_options(lockstep_api PRIVATE LINKER:--exclude-libs,ALL)

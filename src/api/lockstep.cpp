@@ -1,10 +1,13 @@
 #include "lockstep/lockstep.h"
 
+#include <ctime>
 #include <nlohmann/json.hpp>
 
 #include "core/exit_status.h"
-#include "engine/runtime/session.h"
-#include "protocol/request_parser.h"
+#include "job/front_end.h"
+#include "job/submit_line.h"
+#include "protocol/request_outline.h"
+#include "protocol/result_line.h"
 
 namespace lockstep {
 namespace {
@@ -21,9 +24,24 @@ OrderedJson as_request(const Prompt& prompt) {
           {"ignore_eos", prompt.ignore_eos}};
 }
 
-Output output_of(Result result) {
-  if (!result.error.empty()) return {.error = std::move(result.error)};
-  Completion& completion = result.completions[0];
+OrderedJson as_request(const Chat& chat) {
+  OrderedJson request = {{"messages", OrderedJson::array()}};
+  for (const Message& message : chat.messages)
+    request["messages"].push_back({{"role", message.role}, {"content", message.content}});
+  if (chat.max_tokens) request["max_tokens"] = *chat.max_tokens;
+  if (chat.temperature) request["temperature"] = *chat.temperature;
+  if (chat.seed) request["seed"] = *chat.seed;
+  if (!chat.json_schema.empty()) request["structured_outputs"]["json"] = chat.json_schema;
+  return request;
+}
+
+Output output_of(const Label& label, std::vector<Result> results, const Tokenizer* tokenizer) {
+  if (!label.error.empty()) return {.error = label.error};
+  if (!results[0].error.empty()) return {.error = std::move(results[0].error)};
+  Completion& completion = results[0].completions[0];
+  if (label.reply)
+    completion.text =
+        read_reply(completion, *label.reply, *tokenizer, label.skips_special).content.value_or("");
   return {.text = std::move(completion.text),
           .token_ids = std::move(completion.tokens),
           .stopped = completion.finish_reason == FinishReason::Stop};
@@ -31,14 +49,28 @@ Output output_of(Result result) {
 
 class EngineGenerator final : public Generator {
  public:
-  EngineGenerator(Engine& engine, const RequestParser& parser) : engine_(engine), parser_(parser) {}
+  EngineGenerator(Engine& engine, const RequestParser& parser, const ResultFormat& format)
+      : engine_(engine), parser_(parser), format_(format) {}
 
   void submit(const Prompt& prompt, std::function<void(Output)> done) override {
-    ParsedLine parsed = parser_.parse(as_request(prompt), submitted_++);
-    if (!parsed.label.error.empty()) return done({.error = parsed.label.error});
-    while (!engine_.idle() && !engine_.wants_requests()) engine_.step();
-    engine_.submit(std::move(parsed.requests[0]),
-                   [done = std::move(done)](Result&& result) { done(output_of(std::move(result))); });
+    submit_for_output(as_request(prompt), std::move(done));
+  }
+
+  void chat(const Chat& chat, std::function<void(Output)> done) override {
+    submit_for_output(as_request(chat), std::move(done));
+  }
+
+  void request(std::string_view json, std::function<void(std::string)> done) override {
+    const int64_t position = submitted_++;
+    const RequestOutline outline = outline_request(json);
+    const InputLine input{{position + 1, std::string(json), std::ssize(json) > kLongestRequestLine},
+                          position,
+                          outline.custom_id.empty() ? fmt::format("\"{}\"", position) : outline.custom_id,
+                          outline.enveloped()};
+    submit_when_wanted(parser_.parse(input), [&format = format_, done = std::move(done)](
+                                                 const Label& label, const std::vector<Result>& results) {
+      done(format_result(label, results, format).text);
+    });
   }
 
   void wait() override {
@@ -46,8 +78,22 @@ class EngineGenerator final : public Generator {
   }
 
  private:
+  void submit_for_output(const OrderedJson& request, std::function<void(Output)> done) {
+    submit_when_wanted(parser_.parse(request, submitted_++),
+                       [tokenizer = format_.tokenizer, done = std::move(done)](const Label& label,
+                                                                               std::vector<Result> results) {
+                         done(output_of(label, std::move(results), tokenizer));
+                       });
+  }
+
+  void submit_when_wanted(ParsedLine parsed, std::function<void(Label, std::vector<Result>)> done) {
+    while (!parsed.requests.empty() && !engine_.idle() && !engine_.wants_requests()) engine_.step();
+    submit_line(engine_, std::move(parsed), std::move(done));
+  }
+
   Engine& engine_;
   const RequestParser& parser_;
+  const ResultFormat& format_;  // It outlives this, as callbacks do.
   int64_t submitted_ = 0;
 };
 
@@ -62,10 +108,13 @@ void run(World& world, const ModelOptions& model, const std::function<void(Gener
   options.max_batch = model.max_batch;
   options.watchdog_seconds = 0;  // The other ranks wait for as long as `use` likes.
   Session session(world, options);
-  const RequestParser parser({}, false,
-                             {session.tokenizer(), session.request_limits(), session.info().start_token});
+  const ResultFormat format{{std::time(nullptr), model.model}, session.tokenizer()};
+  const ChatOptions chat{
+      .template_source = model.chat_template.empty() ? "" : read_chat_template_file(model.chat_template),
+      .time = TemplateTime::local(format.stamp.created)};
+  const FrontEnd front(session, {}, chat, false);
   session.run([&](Engine& engine) {
-    EngineGenerator generator(engine, parser);
+    EngineGenerator generator(engine, front.parser, format);
     use(generator);
   });
 }

@@ -5,8 +5,8 @@
 
 #include "core/matrix.h"
 
-// Turning logits into tokens. The engine reduces penalties, biases and word lists to sparse edits, so a
-// back end keeps no history.
+// Turning logits into tokens. The engine reduces penalties, biases and word lists to sparse edits, and a
+// grammar to a mask, so a back end keeps no history.
 namespace lockstep {
 
 inline constexpr int kMaxAlternatives = 128;
@@ -17,6 +17,11 @@ struct LogitEdit {
   float penalty = 1;
   float bias = 0;
 };
+
+// A mask has bit (token % 32) of word (token / 32) set for each token that is allowed. It bans the others,
+// whatever their edits say, and counts as one of the edits below.
+inline constexpr int32_t kNoMask = -1;
+constexpr int64_t mask_words(int64_t vocab) { return (vocab + 31) / 32; }
 
 enum class SampleKind : int32_t {
   // Edits the logits. At temperature 0 takes the largest. Otherwise z = edited / temperature is filtered by
@@ -46,11 +51,13 @@ struct SampleRequest {
   int32_t first_edit = 0;  // In SampleBatch::edits. Its edits have distinct, ascending tokens.
   int32_t edit_count = 0;
   int32_t alternatives = 0;  // How many of the best to report: at most kMaxAlternatives and the vocabulary.
+  int32_t mask = kNoMask;    // Where its mask begins in SampleBatch::masks.
 };
 
 struct SampleBatch {
   std::vector<SampleRequest> requests;
   std::vector<LogitEdit> edits;
+  std::vector<uint32_t> masks;
 };
 
 // Among equals, the lowest token id always comes first.

@@ -13,8 +13,4 @@ lockstep_library(checkpoint
   PRIVATE lockstep_ini PkgConfig::LIBZIP PkgConfig::XXHASH)
 set_source_files_properties(tensor.cpp views.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 
-set(hub_source ${PROJECT_SOURCE_DIR}/python/lockstep/_hub.py)
-file(READ ${hub_source} hub_program)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hub_source})
-configure_file(hub_program.h.in generated/checkpoint/hub_program.h @ONLY)
-target_include_directories(lockstep_checkpoint PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+embed_python(lockstep_checkpoint ${PROJECT_SOURCE_DIR}/python/lockstep/_hub.py kHubProgram checkpoint/hub_program.h)

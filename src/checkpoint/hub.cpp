@@ -1,61 +1,28 @@
 #include "checkpoint/hub.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <nlohmann/json.hpp>
-#include <sstream>
 
 #include "checkpoint/hub_program.h"
 #include "core/error.h"
-#include "core/file.h"
 #include "core/json.h"
 #include "core/log.h"
 #include "core/process.h"
+#include "core/python.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Python puts the current folder on its path, and code that merely lies there must not be loaded.
-constexpr const char* kPreamble = R"(
-import sys
-sys.path = [folder for folder in sys.path if folder]
-import importlib.util
-if not importlib.util.find_spec("huggingface_hub"):
-    sys.exit(127)
-)";
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
-// In the order in which they are tried.
-std::vector<std::string> pythons() {
-  std::vector<std::string> found = {environment("LOCKSTEP_PYTHON")};
-  // Not for an installed program: on its machine, anyone might own that path.
-  std::error_code absent;
-  if (fs::equivalent(program_folder().parent_path(), kBuildFolder, absent)) found.emplace_back(kSetUpPython);
-  // An `hf` that pipx or uv installed has an environment of its own.
-  std::istringstream path(environment("PATH"));
-  for (std::string folder; std::getline(path, folder, ':');) {
-    const fs::path program = fs::canonical(fs::path(folder) / "hf", absent);
-    if (folder.starts_with('/') && !absent) found.push_back(program.parent_path() / "python3");
-  }
-  found.emplace_back("python3");
-  std::erase(found, "");
-  return found;
-}
-
 // What python/lockstep/_hub.py prints.
 Json ask_hub_library(const std::vector<std::string>& question) {
-  for (const std::string& python : pythons()) {
-    std::vector<std::string> command = {python, "-c", std::string(kPreamble) + kHubProgram};
+  for (std::vector<std::string> command : python_commands(kHubProgram, "huggingface_hub")) {
     command.insert(command.end(), question.begin(), question.end());
     const auto [status, output] = run_process(command);
     if (status == kNoSuchProgram) continue;
-    if (status != 0) fail("huggingface_hub failed in {}, with status {}; update it with pip", python, status);
+    if (status != 0)
+      fail("huggingface_hub failed in {}, with status {}; update it with pip", command[0], status);
     return parse_json(output, "huggingface_hub's answer");
   }
   return {{"error",

@@ -1,11 +1,15 @@
 #include "cli/program.h"
 
+#include <unistd.h>
+
 #include <CLI/CLI.hpp>
+#include <fstream>
 
 #include "core/error.h"
 #include "core/file.h"
 #include "core/log.h"
 #include "core/parse.h"
+#include "core/process.h"
 #include "core/version.h"
 
 namespace lockstep {
@@ -25,6 +29,28 @@ Number parse_within(const std::string& text, Number lowest, Number highest, cons
   return *value;
 }
 
+// vLLM also takes underscores in a flag's name, and -tp, -pp and -dp, none of which CLI11 can declare. It
+// wants the arguments last to first.
+std::vector<std::string> in_parsers_form(const CLI::App& app, std::vector<std::string> arguments) {
+  const std::map<std::string, std::string> short_names = {{"-tp", "--tensor-parallel-size"},
+                                                          {"-pp", "--pipeline-parallel-size"},
+                                                          {"-dp", "--data-parallel-size"}};
+  const auto commands = app.get_subcommands(
+      [&](const CLI::App* each) { return !arguments.empty() && each->check_name(arguments[0]); });
+  for (size_t i = 1; !commands.empty() && i < arguments.size(); ++i) {
+    const std::string typed = arguments[i].substr(0, arguments[i].find('='));
+    std::string name = short_names.contains(typed) ? short_names.at(typed) : typed;
+    std::ranges::replace(name, '_', '-');
+    const CLI::Option* option = name.starts_with('-') ? commands[0]->get_option_no_throw(name) : nullptr;
+    if (option == nullptr) continue;
+    const bool value_follows = typed == arguments[i] && option->get_items_expected_min() > 0;
+    arguments[i].replace(0, typed.size(), name);
+    if (value_follows) ++i;
+  }
+  std::ranges::reverse(arguments);
+  return arguments;
+}
+
 int parse_and_run(int argc, char** argv, const About& about, const std::function<void(Command&)>& declare,
                   World& world) {
   CLI::App app(about.summary, about.name);
@@ -37,7 +63,7 @@ int parse_and_run(int argc, char** argv, const About& about, const std::function
     fail_usage("{}. See {}{} --help", problem, about.name, chosen.empty() ? "" : " " + chosen[0]->get_name());
   };
   try {
-    app.parse(argc, argv);
+    app.parse(in_parsers_form(app, {argv + 1, argv + argc}));
   } catch (const CLI::Success& help_or_version) {
     return world.rank() == 0 ? app.exit(help_or_version) : kExitDone;
   } catch (const CLI::ParseError& error) {
@@ -56,6 +82,7 @@ Command Command::subcommand(const About& about) {
   app_->require_subcommand(0, 1);
   CLI::App* added = app_->add_subcommand(about.name, about.summary);
   describe(*added, about);
+  if (!about.other_name.empty()) added->alias(about.other_name);
   return {*added, *chosen_};
 }
 
@@ -130,6 +157,22 @@ int run_program(int argc, char** argv, const About& about, const std::function<v
   } catch (const std::exception& error) {
     world->fail(kExitFailed, error.what());
   }
+}
+
+void relaunch_under_mpirun(int64_t ranks) {
+  std::vector<std::string> command = {"mpirun", "-q", "--oversubscribe",    "--bind-to",
+                                      "none",   "-n", std::to_string(ranks)};
+  if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
+  command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  std::ifstream own("/proc/self/cmdline");
+  own.ignore(std::numeric_limits<std::streamsize>::max(), '\0');
+  for (std::string argument; std::getline(own, argument, '\0');) {
+    if (argument == ":")
+      fail_usage("mpirun would take the argument \":\" for its own; join it to its flag, as in --stop=:");
+    command.push_back(argument);
+  }
+  log::info("starting {} ranks with mpirun", ranks);
+  replace_process(std::move(command));
 }
 
 void print(std::string_view text) { File::standard_output().write(text); }

@@ -18,6 +18,7 @@ struct About {
   std::string name;
   std::string summary;
   std::string example;
+  std::string other_name;  // Of a subcommand, if it has one.
 };
 
 // Declares a command's arguments. A name without dashes is positional; "--a,--b" gives two names. What the
@@ -53,6 +54,9 @@ class Command {
 };
 
 int run_program(int argc, char** argv, const About& about, const std::function<void(Command&)>& declare);
+
+// Replaces this process by an mpirun of `ranks` copies of it, with the same arguments.
+[[noreturn]] void relaunch_under_mpirun(int64_t ranks);
 
 // To stdout, at once. Throws an Error if it cannot be written.
 void print(std::string_view text);

@@ -37,9 +37,9 @@ void add_device_flags(Command& command, RunOptions& options) {
   command.option("--dtype", "auto|fp32|fp16|bf16",
                  "Of weights and activations; auto is bf16 for a model stored so, else fp16",
                  [&](const std::string& name) { options.dtype = dtype_named(name); });
-  command.option("--quantize", "int8|int4|fp8", "Smaller weights",
+  command.option("--quantize,-q,--quantization", "int8|int4|fp8", "Smaller weights",
                  [&](const std::string& name) { options.quantization = quantization_named(name); });
-  command.option("--kv-dtype", "fp32|fp16|bf16|fp8",
+  command.option("--kv-dtype,--kv-cache-dtype", "fp32|fp16|bf16|fp8",
                  "Of the attention cache (default: what suits --dtype and the model)",
                  [&](const std::string& name) { options.kv_type = kv_type_named(name); });
   command.integer("--threads", "Per rank (default: its share of the cores)", options.threads, 1, 1024);
@@ -75,14 +75,14 @@ void add_run_flags(Command& command, RunOptions& options) {
   command.integer("--pp", "Pipeline stages, each with a share of the layers", options.stages, 1, 4096);
   command.integer("--dp", "Replicas of the model, each with a share of the requests", options.replicas, 1,
                   4096);
-  command.integer("--max-batch", "Sequences in flight (default: fits the device)", options.max_batch, 1,
-                  16384);
-  command.integer("--step-tokens", "Tokens in one step (default: fits the device)", options.step_tokens, 1,
-                  65536);
+  command.integer("--max-batch,--max-num-seqs", "Sequences in flight (default: fits the device)",
+                  options.max_batch, 1, 16384);
+  command.integer("--step-tokens,--max-num-batched-tokens", "Tokens in one step (default: fits the device)",
+                  options.step_tokens, 1, 65536);
   command.option("--memory-limit", "SIZE", "Per rank, such as 12G (default and limit: most of what is free)",
                  [&](const std::string& size) { options.memory_limit = parse_size(size); });
-  command.flag("--no-prefix-reuse", "Compute shared prefixes again for each prompt", options.prefix_reuse,
-               false);
+  command.flag("--no-prefix-reuse,--no-enable-prefix-caching",
+               "Compute shared prefixes again for each prompt", options.prefix_reuse, false);
   command.flag("--fixed-batches", "Start no sequence until the whole batch has ended", options.fixed_batches);
   command.text("--gemm-profile", "FILE", "A profile from lockstep tune", options.gemm_profile);
   command.number("--watchdog", "Seconds of waiting that end a stalled job; 0 never does (default 600)",

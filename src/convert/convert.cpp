@@ -73,14 +73,13 @@ void check_target(const fs::path& target, const fs::path& source, bool overwrite
   }
 }
 
-void copy_tokenizer(const fs::path& from, const fs::path& to) {
-  for (const char* name : kTokenizerFiles) {
-    if (!fs::exists(from / name)) continue;
-    require_file(from / name);
-    const File file = File::create(to / name);
-    file.write(read_file(from / name, kMaxTokenizerFileBytes));
-    file.sync();
-  }
+void copy_if_present(const char* name, const fs::path& from, const fs::path& to) {
+  if (!fs::exists(from / name)) return;
+  require_file(from / name);
+  fs::create_directories((to / name).parent_path());
+  const File file = File::create(to / name);
+  file.write(read_file(from / name, kMaxTokenizerFileBytes));
+  file.sync();
 }
 
 class ProgressLog {
@@ -127,7 +126,8 @@ void convert_checkpoint(const ConvertOptions& options) {
 
   // The target may be a link to another disk, and files can only be renamed within one.
   const Staging staging(fs::weakly_canonical(target));
-  copy_tokenizer(tokenizer, staging.folder());
+  for (const char* name : kTokenizerFiles) copy_if_present(name, tokenizer, staging.folder());
+  copy_if_present(kGenerationConfig, model.checkpoint.folder, staging.folder());
   const int64_t bytes = shard_bytes(shards);
   const std::uintmax_t available = fs::space(staging.folder()).available;
   if (available < static_cast<std::uintmax_t>(bytes)) {

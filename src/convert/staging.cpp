@@ -23,11 +23,14 @@ void check(const std::error_code& error, std::string_view action, const fs::path
 void remove_converted_files(const fs::path& folder, bool with_tokenizer) {
   std::vector<std::string> names = {std::string(kManifestName)};
   if (with_tokenizer) names.insert(names.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
+  if (with_tokenizer) names.emplace_back(kGenerationConfig);
   for (int rank = 0; rank < kMaxShardRanks; ++rank) names.push_back(shard_file_name(rank));
   for (const std::string& name : names) {
     std::error_code error;
     fs::remove(folder / name, error);
     check(error, "remove", folder / name);
+    if (fs::path(name).has_parent_path())
+      fs::remove((folder / name).parent_path(), error);  // If it is empty.
   }
 }
 

@@ -90,6 +90,12 @@ std::string json_text(const Json& value, int indent) { return dump(value, indent
 
 std::string json_text(const OrderedJson& value, int indent) { return dump(value, indent); }
 
+OrderedJson object_with_room(size_t keys) {
+  OrderedJson object = OrderedJson::object();
+  object.get_ref<OrderedJson::object_t&>().reserve(keys);
+  return object;
+}
+
 std::string describe(const Json& value) { return excerpt(json_text(value)); }
 
 std::string describe(const OrderedJson& value) { return excerpt(json_text(value)); }

@@ -26,6 +26,9 @@ std::string_view reason_of(const std::exception& error);
 std::string json_text(const Json& value, int indent = -1);
 std::string json_text(const OrderedJson& value, int indent = -1);
 
+// An empty object. An ordered one copies its values when it grows, and they can be large.
+OrderedJson object_with_room(size_t keys = 8);
+
 // A short rendering of a value, for "found ..." in a message.
 std::string describe(const Json& value);
 std::string describe(const OrderedJson& value);

@@ -4,7 +4,7 @@ lockstep_library(scheduling
           decoding/beam_search.cpp decoding/generation.cpp decoding/hypothesis.cpp decoding/ngram_index.cpp
           decoding/request.cpp decoding/sampling.cpp
           scheduling/block_pool.cpp scheduling/cache_groups.cpp scheduling/scheduler.cpp scheduling/sequence_cache.cpp
-  PUBLIC lockstep_core lockstep_text
+  PUBLIC lockstep_core lockstep_text lockstep_grammar
   PRIVATE PkgConfig::XXHASH)
 
 lockstep_library(engine

@@ -20,23 +20,24 @@ Tokens all_end_tokens(const ModelInfo& model, const Tokenizer* tokenizer) {
 }  // namespace
 
 Engine::Engine(StepRunner& runner, const SchedulerOptions& options, const ModelInfo& model,
-               const RequestLimits& limits, const Tokenizer* tokenizer)
+               const RequestLimits& limits, const Tokenizer* tokenizer, GrammarCache* grammars)
     : runner_(runner),
       scheduler_(options),
       limits_(limits),
-      context_{model.vocab, all_end_tokens(model, tokenizer), tokenizer},
+      context_{model.vocab, all_end_tokens(model, tokenizer), tokenizer, grammars},
       start_token_(model.start_token) {}
 
 void Engine::submit(Request request, OnResult on_result, Generation::OnText on_text) {
   if (request.prompt.empty() && start_token_) request.prompt = {*start_token_};
+  const uint64_t id = next_request_++;
+  std::unique_ptr<Generation> generation;
   try {
     check_request(request, limits_);
+    generation = Generation::start({scheduler_, context_, id}, std::move(request), std::move(on_text));
   } catch (const Error& error) {
     on_result({.error = error.what()});
     return;
   }
-  const uint64_t id = next_request_++;
-  auto generation = Generation::start({scheduler_, context_, id}, std::move(request), std::move(on_text));
   if (generation->done()) {
     on_result(generation->take_result());
   } else {
@@ -69,7 +70,8 @@ void Engine::step() {
     return collect();
   }
   if (runner_.runs_ahead()) {
-    // The previous step's tokens come back while the device runs this pass. This step's penalties need them.
+    // The previous step's tokens come back while the device runs this pass. This step's penalties and masks
+    // need them.
     if (!in_flight_.empty()) collect();
     request_samples();
   } else {

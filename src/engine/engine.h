@@ -27,7 +27,7 @@ class Engine {
   using OnResult = std::function<void(Result&&)>;
 
   Engine(StepRunner& runner, const SchedulerOptions& options, const ModelInfo& model,
-         const RequestLimits& limits, const Tokenizer* tokenizer);
+         const RequestLimits& limits, const Tokenizer* tokenizer, GrammarCache* grammars);
 
   // They apply to all requests from now on, and must outlive them.
   void apply_rules(const ExtraRules& rules) { context_.rules = &rules; }

@@ -39,7 +39,9 @@ struct RunOptions {
   int64_t max_batch = 0;
   int64_t step_tokens = 0;
   int64_t max_length = 0;  // Of prompt plus output, where the caller knows it: saves memory.
+  bool user_set_max_length = false;
   int64_t memory_limit = 0;
+  double memory_share = 1;  // Of the free memory; it too can only lower the default.
   bool prefix_reuse = true;
   bool fixed_batches = false;
 

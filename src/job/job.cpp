@@ -1,23 +1,21 @@
 #include "job/job.h"
 
 #include <algorithm>
+#include <ctime>
+#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/wire.h"
 #include "job/job_leader.h"
 #include "job/replicas.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 
 LOCKSTEP_WIRE_FIELDS(JobStamp, created, model)
 
 namespace {
-
-// Collective, since it needs the memory plan.
-RequestParser parser_for(Session& session, const Fields& defaults, bool plain_text) {
-  return {defaults, plain_text, {session.tokenizer(), session.request_limits(), session.info().start_token}};
-}
 
 // Collective. Gives every rank the value that rank 0 has.
 template <class Value>
@@ -43,16 +41,18 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   share(world, options.kv_type);
 
   Session session(world, options);
-  const RequestParser parser = parser_for(session, job.defaults.fields(), is_plain_text(job.input));
+  ChatOptions chat = job.chat;
+  if (leader) chat.time = leader->template_time();
+  FrontEnd front(session, job.defaults, chat, is_plain_text(job.input));
   JobStamp stamp;
-  world.on_first_rank([&] { stamp = leader->review(session); });
+  world.on_first_rank([&] { stamp = leader->review(session, front); });
   share(world, stamp);
 
   JobSummary summary;
   try {
     session.run([&](Engine& engine) {
       if (leader) {
-        leader->lead(session, engine, parser);
+        leader->lead(session, engine, front.parser);
       } else {
         serve_dispatcher(world, session, engine, {stamp, session.tokenizer()});
       }
@@ -65,18 +65,28 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   return summary;
 }
 
-void run_prompt(World& world, const RunOptions& run, const std::string& prompt, const Fields& fields,
+std::string request_for_prompt(const JobOptions& job) {
+  const std::string& text = job.prompt.value();
+  text::check_utf8(text, "the text");
+  if (!job.prompt_is_message) return json_line({{"prompt", text}});
+  return json_line({{"messages", OrderedJson::array({{{"role", "user"}, {"content", text}}})}});
+}
+
+void run_prompt(World& world, const RunOptions& run, const JobOptions& job,
                 const std::function<void(std::string_view)>& print) {
   if (run.replicas > 1)
     fail_usage("--dp shares out the requests of an --input; one --prompt has no use for it");
+  const Fields& fields = job.defaults.fields();
   RunOptions options = run;
   const int64_t sequences = fields.decoding.sequences();
   if (options.max_batch == 0) options.max_batch = std::min<int64_t>(sequences, 64);
   Session session(world, options);
-  const RequestParser parser = parser_for(session, fields, true);
+  ChatOptions chat = job.chat;
+  chat.time = TemplateTime::local(std::time(nullptr));
+  const FrontEnd front(session, job.defaults, chat, false);
   ParsedLine parsed;
   if (world.rank() == 0) {
-    parsed = parser.parse({.line = {.text = prompt}});
+    parsed = front.parser.parse({.line = {.text = request_for_prompt(job)}});
     if (!parsed.label.error.empty()) throw Error(parsed.label.error);
     if (!parsed.label.warning.empty()) log::warn("{}", parsed.label.warning);
   }
@@ -84,7 +94,7 @@ void run_prompt(World& world, const RunOptions& run, const std::string& prompt, 
     if (world.rank() != 0) return;
     const bool streams = sequences == 1;
     const double start = now_seconds();
-    const std::string echoed = fields.echo ? prompt : "";
+    const std::string echoed = parsed.label.echo ? job.prompt.value() : "";
     Result result;
     engine.submit(
         std::move(parsed.requests[0]), [&](Result&& ended) { result = std::move(ended); },

@@ -10,10 +10,13 @@ namespace lockstep {
 struct JobOptions {
   std::string input;                  // A file, or "-" for standard input.
   std::optional<std::string> prompt;  // In place of an input: one request.
+  bool prompt_is_message = false;     // From the user, in a chat.
   std::string output;                 // A file, or "-" for standard output; empty if the user named neither.
   std::string summary;                // A file, or empty.
   IfExists if_exists = IfExists::Refuse;
   FieldDefaults defaults;
+  ChatOptions chat;         // Its time is set by the job.
+  std::string served_name;  // What results call the model, in place of its folder or hub name.
   ProgressStyle progress = ProgressStyle::Auto;
 };
 
@@ -21,8 +24,11 @@ struct JobOptions {
 // either, and only its summary is filled in.
 JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job);
 
-// Collective. Passes the text of one prompt's completions to `print` on rank 0, as it comes.
-void run_prompt(World& world, const RunOptions& run, const std::string& prompt, const Fields& fields,
+// The request that stands for job.prompt, as a line of JSON.
+std::string request_for_prompt(const JobOptions& job);
+
+// Collective. Passes the text of job.prompt's completions to `print` on rank 0, as it comes.
+void run_prompt(World& world, const RunOptions& run, const JobOptions& job,
                 const std::function<void(std::string_view)>& print);
 
 }  // namespace lockstep

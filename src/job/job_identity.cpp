@@ -33,7 +33,8 @@ std::string identify_input(const JobOptions& job, int64_t requests, uint64_t has
 
 }  // namespace
 
-JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input) {
+JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input,
+                         const ChatModel& chat) {
   const Backend& backend = session.backend();
   JobIdentity identity = {
       {"the input", input ? identify_input(job, input->requests, input->numbered_hash) : "a stream"},
@@ -48,6 +49,9 @@ JobIdentity identify_job(Session& session, const JobOptions& job, const std::opt
       {"--seed", "0"},
   };
   for (const auto& [field, value] : job.defaults.as_json()) identity[flag_name(field)] = value;
+  if (input && input->chats > 0) identity.insert(chat.identity().begin(), chat.identity().end());
+  if (session.options().user_set_max_length)
+    identity["--max-model-len"] = std::to_string(session.options().max_length);
   return identity;
 }
 
@@ -55,6 +59,9 @@ JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, con
                             const JobOptions& job, const InputDigest& input) {
   identity["the input"] = identify_input(job, input.requests, input.text_hash);
   identity["the model"] = session.source().fingerprint(Coverage::Samples);
+  // That version ran no chats, so none of its results depends on a template.
+  identity.erase(ChatModel::kTemplateItem);
+  identity.erase(ChatModel::kDefaultsItem);
   // The same files may give more tokens now that all of them are read, so only their hash is compared.
   const auto hash_of = [](const std::string& tokenizer) {
     return tokenizer.substr(tokenizer.rfind(' ') + 1);

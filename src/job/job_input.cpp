@@ -82,7 +82,9 @@ void JobInput::survey() {
     if (digest.requests == 0) refuse_json_as_text(*line);
     digest.text_hash = hash_on(digest.text_hash, line->too_long ? std::string_view() : line->text);
     digest.numbered_hash = hash_on(digest.numbered_hash + line->number, line->text);
-    may_give_ids_ = may_give_ids_ || (!plain_text_ && !outline_request(line->text).custom_id.empty());
+    const RequestOutline outline = plain_text_ ? RequestOutline() : outline_request(line->text);
+    may_give_ids_ = may_give_ids_ || !outline.custom_id.empty();
+    digest.chats += outline.has_messages ? 1 : 0;
   }
   digest_ = digest;
   if (!may_give_ids_) return;
@@ -96,7 +98,8 @@ void JobInput::survey() {
 
 void JobInput::refuse_json_as_text(const Line& first) const {
   if (!plain_text_ || !options_.may_refuse_json_as_text) return;
-  const bool is_request = first.text.starts_with('{') && outline_request(first.text).has_prompt;
+  const RequestOutline outline = outline_request(first.text);
+  const bool is_request = first.text.starts_with('{') && (outline.has_prompt || outline.has_messages);
   if (is_request || is_json_object(first.text)) {
     fail(
         "{} is named .txt, which means one plain prompt a line, but line {} is JSON. If these are requests, "

@@ -10,6 +10,7 @@ namespace lockstep {
 
 struct InputDigest {
   int64_t requests = 0;
+  int64_t chats = 0;           // Those of them that have messages.
   uint64_t text_hash = 0;      // Of the requests' lines, however they end.
   uint64_t numbered_hash = 0;  // Of their numbers too, which results hold.
 };

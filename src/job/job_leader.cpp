@@ -1,7 +1,6 @@
 #include "job/job_leader.h"
 
 #include <ctime>
-#include <nlohmann/json.hpp>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -69,8 +68,11 @@ JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : wor
   if (!job.summary.empty()) summary_file_.emplace(job.summary);
 
   state_.stamp = {std::time(nullptr), run.model.empty() ? run.preset : run.model};
+  if (!job.served_name.empty()) state_.stamp.model = job.served_name;
+  state_.utc_offset = TemplateTime::local(state_.stamp.created).utc_offset;
   const std::optional<ResumeState>& earlier = output_->earlier();
   if (earlier) {
+    state_.utc_offset = earlier->utc_offset;
     keep_types(earlier->job, run);
     state_.line_ends = earlier->line_ends;
     state_.stamp.created = earlier->stamp.created;
@@ -79,15 +81,30 @@ JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : wor
   if (input) {
     input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier});
   } else {
-    input_.emplace(json_line({{"prompt", *job.prompt}}));
+    input_.emplace(request_for_prompt(job));
   }
   summary_.repeats = input_->repeats();
   rescue_.emplace(world.watchdog(), [this] { return rescue(); });
 }
 
-JobStamp JobLeader::review(Session& session) {
+// A file's chats are known beforehand. Error records for all of them would say one thing many times, and
+// would stay when the job is resumed. But a model without a template can still run the file's other requests.
+void JobLeader::check_chat(ChatModel& chat) const {
+  const std::optional<InputDigest>& digest = input_->digest();
+  if (!digest || digest->chats == 0) return;
+  try {
+    chat.start();
+  } catch (const Error& error) {
+    if (chat.has_template() || digest->chats == digest->requests) throw;
+    log::warn("{} chat request(s) will get an error record: {}", digest->chats, error.what());
+  }
+}
+
+JobStamp JobLeader::review(Session& session, FrontEnd& front) {
+  front.parser.check_defaults();
+  check_chat(front.chat);
   if (!output_->resumable()) return state_.stamp;
-  state_.job = identify_job(session, job_, input_->digest());
+  state_.job = identify_job(session, job_, input_->digest(), front.chat);
   const std::optional<ResumeState>& earlier = output_->earlier();
   kept_ = output_->review(earlier && earlier->version == 1
                               ? as_in_version_1(state_.job, earlier->job, session, job_, *input_->digest())

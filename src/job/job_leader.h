@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "engine/runtime/session.h"
+#include "job/front_end.h"
 #include "job/job.h"
 
 namespace lockstep {
@@ -14,8 +14,9 @@ class JobLeader {
   // `run` that a resumed job must keep.
   JobLeader(World& world, const JobOptions& job, RunOptions& run);
 
-  // Checks what earlier runs have left against this one.
-  JobStamp review(Session& session);
+  TemplateTime template_time() const { return {state_.stamp.created, state_.utc_offset}; }
+  // Checks what would fail many requests alike, and what earlier runs have left against this one.
+  JobStamp review(Session& session, FrontEnd& front);
   // Dispatches the requests to the replicas, and returns once each has its result.
   void lead(Session& session, Engine& engine, const RequestParser& parser);
   // Waits until all results are written. Throws unless the input is still the one that the job began with,
@@ -25,6 +26,7 @@ class JobLeader {
   void abandon();
 
  private:
+  void check_chat(ChatModel& chat) const;
   void answer_all(Session& session, Engine& engine, const RequestParser& parser);
   JobSummary summarize() const;
   std::string rescue();

@@ -4,17 +4,21 @@
 #include <utility>
 
 #include "core/wire.h"
+#include "job/submit_line.h"
 
 namespace lockstep {
 
+LOCKSTEP_WIRE_FIELDS(GrammarSpec, kind, source, compact_json, tools, call_form, several_calls, reasoning)
 LOCKSTEP_WIRE_FIELDS(Decoding, max_tokens, min_tokens, n, temperature, top_k, top_p, min_p, seed,
                      repetition_penalty, presence_penalty, frequency_penalty, logit_bias,
-                     no_repeat_ngram_size, bad_phrases, ignore_eos, stop_token_ids, stop, beam_width,
-                     length_penalty, logprobs, prompt_logprobs)
+                     no_repeat_ngram_size, bad_phrases, allowed_tokens, grammar, ignore_eos, stop_token_ids,
+                     stop, include_stop, skip_special_tokens, beam_width, length_penalty, logprobs,
+                     prompt_logprobs)
 LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding)
 LOCKSTEP_WIRE_FIELDS(PromptLabel, length, tokens, text)
+LOCKSTEP_WIRE_FIELDS(ReplyForm, reasoning, tool_use, tool_names, several_calls, constrained, continues)
 LOCKSTEP_WIRE_FIELDS(Label, position, line, custom_id, enveloped, model, prompts, logprobs, prompt_logprobs,
-                     echo, warning, error)
+                     echo, skips_special, reply, warning, error)
 LOCKSTEP_WIRE_FIELDS(ParsedLine, label, requests)
 LOCKSTEP_WIRE_FIELDS(ResultLine, position, text, failed, prompt_tokens, completion_tokens)
 
@@ -41,26 +45,6 @@ int64_t count_sequences(const ParsedLine& parsed) {
   int64_t count = 0;
   for (const Request& request : parsed.requests) count += request.decoding.sequences();
   return count;
-}
-
-// Calls `done` once every prompt of the line has its result.
-void submit_line(Engine& engine, ParsedLine parsed, std::function<void(Label, std::vector<Result>)> done) {
-  struct Gathering {
-    Label label;
-    std::vector<Result> results;
-    size_t awaited;
-    std::function<void(Label, std::vector<Result>)> done;
-  };
-  const size_t count = parsed.requests.size();
-  if (count == 0) return done(std::move(parsed.label), {});
-  const auto line = std::make_shared<Gathering>(
-      Gathering{std::move(parsed.label), std::vector<Result>(count), count, std::move(done)});
-  for (size_t i = 0; i < count; ++i) {
-    engine.submit(std::move(parsed.requests[i]), [line, i](Result&& result) {
-      line->results[i] = std::move(result);
-      if (--line->awaited == 0) line->done(std::move(line->label), std::move(line->results));
-    });
-  }
 }
 
 }  // namespace

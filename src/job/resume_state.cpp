@@ -30,6 +30,7 @@ ResumeState read_resume_state(const std::filesystem::path& path) {
           std::chrono::file_clock::to_sys(std::filesystem::last_write_time(path))));
     } else {
       state.stamp = {json.at("created"), json.at("model")};
+      state.utc_offset = json.value("utc_offset", int64_t{0});
     }
     if (state.version == 1 || json.at("every_cr_ends_a_line").get<bool>())
       state.line_ends = LineEnds::EveryReturn;
@@ -40,10 +41,13 @@ ResumeState read_resume_state(const std::filesystem::path& path) {
 }
 
 void write_resume_state(const std::filesystem::path& path, const ResumeState& state) {
-  const Json json = {
-      {"format", kFormat},          {"version", state.version},
-      {"job", state.job},           {"created", state.stamp.created},
-      {"model", state.stamp.model}, {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
+  const Json json = {{"format", kFormat},
+                     {"version", state.version},
+                     {"job", state.job},
+                     {"created", state.stamp.created},
+                     {"model", state.stamp.model},
+                     {"utc_offset", state.utc_offset},
+                     {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
   replace_file(path, json_text(json, 2) + "\n");
 }
 

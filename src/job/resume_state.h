@@ -17,6 +17,8 @@ struct ResumeState {
   JobIdentity job;
   JobStamp stamp;
   LineEnds line_ends = LineEnds::Usual;
+  int64_t utc_offset =
+      0;  // Of the time zone in which the job began, for the dates that chat templates write.
 };
 
 // Reads every version. One of version 1 names no model, and counts as created when its file was written.

@@ -9,6 +9,7 @@
 #include "engine/runtime/device.h"
 #include "engine/runtime/profile.h"
 #include "engine/runtime/session.h"
+#include "text/chat/renderer.h"
 
 namespace lockstep {
 namespace {
@@ -20,6 +21,11 @@ void report_machine(const Report& report) {
   std::string paths;
   for (const std::string& path : cpu_paths()) paths += " " + path;
   report("CPU vector paths:" + paths);
+  try {
+    report("chat templates: " + describe_jinja());
+  } catch (const Error& error) {
+    report(fmt::format("no chat can run: {}", error.what()));
+  }
   try {
     for (const std::string& line : describe_cuda()) report(line);
   } catch (const Error& error) {

@@ -69,7 +69,7 @@ std::string choice_text(const Tokenizer& tokenizer, const PromptLabel* echoed, c
 }
 
 std::vector<int64_t> text_offsets(const Tokenizer& tokenizer, const PromptLabel* echoed,
-                                  const Completion& completion, std::string_view text) {
+                                  const Completion& completion, std::string_view text, bool skips_special) {
   std::vector<int64_t> offsets;
   CharacterCounter counter;
   int64_t unshown = 0;  // Characters that the prompt's tokens have and `text` lacks, such as a leading space.
@@ -77,7 +77,9 @@ std::vector<int64_t> text_offsets(const Tokenizer& tokenizer, const PromptLabel*
     for (const int32_t token : echoed->tokens) offsets.push_back(counter.add(tokenizer.bytes_of(token)));
     unshown = counter.after("") - count_characters(choice_text(tokenizer, echoed, {}));
   }
-  for (const int32_t token : completion.tokens) offsets.push_back(counter.add(tokenizer.bytes_of(token)));
+  for (const int32_t token : completion.tokens)
+    offsets.push_back(
+        counter.add(skips_special && tokenizer.is_special(token) ? "" : tokenizer.bytes_of(token)));
   const int64_t length = count_characters(text);
   for (int64_t& offset : offsets) offset = std::clamp<int64_t>(offset - unshown, 0, length);
   return offsets;

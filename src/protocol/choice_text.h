@@ -1,6 +1,6 @@
 #pragma once
 
-#include "protocol/request_parser.h"
+#include "protocol/label.h"
 
 namespace lockstep {
 
@@ -12,6 +12,6 @@ std::string choice_text(const Tokenizer& tokenizer, const PromptLabel* echoed, c
 // character of `text` in which it begins. A token that is not in the text, such as a start or end token, gets
 // the index where it would be.
 std::vector<int64_t> text_offsets(const Tokenizer& tokenizer, const PromptLabel* echoed,
-                                  const Completion& completion, std::string_view text);
+                                  const Completion& completion, std::string_view text, bool skips_special);
 
 }  // namespace lockstep

@@ -1,48 +1,17 @@
 #include "protocol/fields.h"
 
 #include <algorithm>
-#include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
 #include "core/parse.h"
+#include "protocol/json_values.h"
+#include "protocol/structured_output.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int64_t kMostTokens = 1 << 30;
 constexpr size_t kMostStops = 1024;
-
-[[noreturn]] void expected(const char* kind, const OrderedJson& value) {
-  fail("must be {}, found {}", kind, describe(value));
-}
-
-// Data frames write whole numbers as 16.0.
-int64_t whole(const OrderedJson& value) {
-  if (!value.is_number() || std::abs(value.get<double>()) > 0x1p53 ||
-      value.get<double>() != std::trunc(value.get<double>())) {
-    expected("a whole number", value);
-  }
-  return value.get<int64_t>();
-}
-
-float number(const OrderedJson& value) {
-  if (!value.is_number()) expected("a number", value);
-  // An infinity, which only the C++ library can pass, is left to the field's range.
-  if (std::isfinite(value.get<double>()) && std::abs(value.get<double>()) > 1e30) expected("a number", value);
-  return value.get<float>();
-}
-
-bool truth(const OrderedJson& value) {
-  if (!value.is_boolean()) expected("true or false", value);
-  return value.get<bool>();
-}
-
-template <class Number>
-Number within(Number value, Number lowest, Number highest) {
-  if (!(value >= lowest && value <= highest)) fail("must be from {} to {}, found {}", lowest, highest, value);
-  return value;
-}
 
 void set_stop(const OrderedJson& value, Fields& fields) {
   const OrderedJson list = value.is_string() ? OrderedJson::array({value}) : value;
@@ -96,10 +65,42 @@ void set_top_k(const OrderedJson& value, Fields& fields) {
   fields.decoding.top_k = whole(value) == -1 ? 0 : within<int64_t>(whole(value), 0, INT32_MAX);
 }
 
+void set_max_tokens(const OrderedJson& value, Fields& fields) {
+  fields.decoding.max_tokens = within<int64_t>(whole(value), 0, kMostTokens);
+  fields.has_max_tokens = true;
+}
+
+int64_t alternative_count(const OrderedJson& value) {
+  return within<int64_t>(whole(value), 0, kMaxAlternatives);
+}
+
+// A chat says true or false here, and gives the count in top_logprobs.
+void set_logprobs(const OrderedJson& value, Fields& fields) {
+  fields.decoding.logprobs.reset();
+  if (value != false) fields.decoding.logprobs = value == true ? 0 : alternative_count(value);
+}
+
+void set_allowed_tokens(const OrderedJson& value, Fields& fields) {
+  fields.decoding.allowed_tokens = token_list(value);
+  if (value.empty()) expected("a list of at least one token id", value);
+}
+
+// A request's own add to those of the flag.
+void add_template_kwargs(const OrderedJson& value, Fields& fields) {
+  if (!value.is_object()) expected("an object", value);
+  for (const char* name :
+       {"messages", "tools", "documents", "add_generation_prompt", "continue_final_message"}) {
+    if (value.contains(name)) fail("must not hold {}, which is a field of its own", name);
+  }
+  OrderedJson all = value;
+  if (const SharedJson& earlier = fields.chat.template_kwargs) all.insert(earlier->begin(), earlier->end());
+  fields.chat.template_kwargs = std::make_shared<const OrderedJson>(std::move(all));
+}
+
 using enum FlagForm;
 using D = Decoding;
 
-// The next four declare a field by the member that holds it, whose initial value is the default.
+// The next three declare a field by the member that holds it, whose initial value is the default.
 Field count_field(const char* name, int64_t D::* member, int64_t lowest, int64_t highest, const char* help) {
   return {name, Value, fmt::format("{} (default {})", help, D().*member),
           [=](const OrderedJson& value, Fields& fields) {
@@ -114,22 +115,33 @@ Field number_field(const char* name, float D::* member, float lowest, float high
           }};
 }
 
-Field alternatives_field(const char* name, std::optional<int64_t> D::* member, const char* help) {
-  return {name, Value, help, [=](const OrderedJson& value, Fields& fields) {
-            fields.decoding.*member = within<int64_t>(whole(value), 0, kMaxAlternatives);
-          }};
-}
-
 Field truth_field(const char* name, bool Fields::* member, const char* help) {
   return {name, Fields().*member ? Value : Switch, help,
           [=](const OrderedJson& value, Fields& fields) { fields.*member = truth(value); }};
+}
+
+template <class Member>
+Field chat_truth_field(const char* name, FlagForm form, Member ChatFields::* member, const char* help) {
+  return {name, form, help,
+          [=](const OrderedJson& value, Fields& fields) { fields.chat.*member = truth(value); }, true};
+}
+
+// protocol/tools.cpp checks what is inside these.
+Field chat_json_field(const char* name, SharedJson ChatFields::* member, const char* help) {
+  return {name, Object, help,
+          [=](const OrderedJson& value, Fields& fields) {
+            fields.chat.*member = std::make_shared<const OrderedJson>(value);
+          },
+          true};
 }
 
 }  // namespace
 
 std::span<const Field> request_fields() {
   static const std::vector<Field> kFields = {
-      count_field("max_tokens", &D::max_tokens, 0, kMostTokens, "The most tokens to generate"),
+      {"max_tokens", Value, "The most tokens to generate (default 16; for a chat, all that fit)",
+       set_max_tokens},
+      {"max_completion_tokens", Value, "The same, by OpenAI's newer name", set_max_tokens},
       count_field("min_tokens", &D::min_tokens, 0, kMostTokens,
                   "The fewest tokens before an end token or stop string"),
       count_field("n", &D::n, 1, 1024, "How many samples, or best beams, to return"),
@@ -148,19 +160,48 @@ std::span<const Field> request_fields() {
       count_field("no_repeat_ngram_size", &D::no_repeat_ngram_size, 0, kMostTokens,
                   "No run of this many tokens appears twice"),
       {"bad_words", Texts, "Never generate this word; may be repeated", set_bad_words},
+      {"allowed_token_ids", Ids, "Generate only these ids", set_allowed_tokens},
       {"stop", Texts, "End before this text; may be repeated", set_stop},
       {"stop_token_ids", Ids, "End at any of these ids, as in 13,198",
        [](const OrderedJson& value, Fields& fields) { fields.decoding.stop_token_ids = token_list(value); }},
       {"ignore_eos", Switch, "Go on past the end token",
        [](const OrderedJson& value, Fields& fields) { fields.decoding.ignore_eos = truth(value); }},
+      {"include_stop_str_in_output", Switch, "Keep the stop string or token in the text",
+       [](const OrderedJson& value, Fields& fields) { fields.decoding.include_stop = truth(value); }},
+      {"skip_special_tokens", Value, "Leave special tokens out of the text (default: only for a chat)",
+       [](const OrderedJson& value, Fields& fields) { fields.decoding.skip_special_tokens = truth(value); }},
+      truth_field("use_beam_search", &Fields::use_beam_search, "Beam search with a width of n"),
       count_field("beam_width", &D::beam_width, 1, kMaxBeamWidth, "Above 1 runs beam search"),
       number_field("length_penalty", &D::length_penalty, -10, 10,
                    "A beam's score is divided by its length to this power"),
-      alternatives_field("logprobs", &D::logprobs, "Report log-probabilities, with this many alternatives"),
-      alternatives_field("prompt_logprobs", &D::prompt_logprobs, "The same for the prompt's tokens"),
+      {"logprobs", Value, "Report log-probabilities, with this many alternatives", set_logprobs},
+      {"prompt_logprobs", Value, "The same for the prompt's tokens",
+       [](const OrderedJson& value, Fields& fields) {
+         fields.decoding.prompt_logprobs = alternative_count(value);
+       }},
       truth_field("echo", &Fields::echo, "Put the prompt before the text"),
       truth_field("add_special_tokens", &Fields::add_special_tokens,
                   "false leaves out what the tokenizer puts around a text, such as BOS"),
+      {"response_format", Object, "OpenAI's, as in '{\"type\": \"json_object\"}'", set_response_format},
+      {"structured_outputs", Object, "vLLM's, as in '{\"choice\": [\"yes\", \"no\"]}'",
+       set_structured_outputs},
+      {"top_logprobs", Value, "How many alternatives go with logprobs",
+       [](const OrderedJson& value, Fields& fields) { fields.chat.top_logprobs = alternative_count(value); },
+       true},
+      chat_json_field("tools", &ChatFields::tools, "The functions that the model may call, as JSON"),
+      chat_json_field("tool_choice", &ChatFields::tool_choice,
+                      "auto, none, required, or one function as JSON"),
+      chat_truth_field("parallel_tool_calls", Value, &ChatFields::parallel_tool_calls,
+                       "false allows one call in an answer"),
+      chat_json_field("documents", &ChatFields::documents, "For a template that quotes documents, as JSON"),
+      {"chat_template_kwargs", Object,
+       "More variables for the template, as in '{\"enable_thinking\": false}'", add_template_kwargs, true},
+      {"reasoning_effort", Value, "For a template that reads it, such as low or high",
+       [](const OrderedJson& value, Fields& fields) { fields.chat.reasoning_effort = text_of(value); }, true},
+      chat_truth_field("add_generation_prompt", Value, &ChatFields::add_generation_prompt,
+                       "false leaves out the header of the assistant's turn"),
+      chat_truth_field("continue_final_message", Switch, &ChatFields::continue_final_message,
+                       "Go on with the last message instead of answering it"),
   };
   return kFields;
 }
@@ -169,6 +210,8 @@ void check_together(const Fields& fields) {
   const Decoding& d = fields.decoding;
   if (d.beam_width > 1 && d.n > d.beam_width)
     fail("n must be at most beam_width, which is {}, found {}", d.beam_width, d.n);
+  if (fields.chat.continue_final_message && fields.chat.add_generation_prompt == true)
+    fail("continue_final_message and add_generation_prompt cannot both be true");
 }
 
 std::string flag_name(std::string field) {
@@ -176,33 +219,19 @@ std::string flag_name(std::string field) {
   return "--" + field;
 }
 
-Tokens token_list(const OrderedJson& value) {
-  if (!value.is_array()) expected("a list of token ids", value);
-  Tokens tokens;
-  tokens.reserve(value.size());
-  for (const OrderedJson& entry : value) {
-    if (!entry.is_number() || std::abs(entry.get<double>()) > INT32_MAX ||
-        entry.get<double>() != std::trunc(entry.get<double>())) {
-      fail("must hold token ids, found {} among them", describe(entry));
-    }
-    tokens.push_back(entry.get<int32_t>());
-  }
-  return tokens;
-}
-
-void set_field(const std::string& name, const OrderedJson& value, Fields& fields) {
+const Field& field_named(const std::string& name) {
   const std::span table = request_fields();
   const auto field = std::ranges::find_if(table, [&](const Field& known) { return name == known.name; });
   if (field == table.end()) {
-    std::string known = "custom_id, prompt";
+    std::string known = "custom_id, prompt, messages";
     for (const Field& each : table) known += fmt::format(", {}", each.name);
     fail("unknown field \"{}\"; expected one of {}", excerpt(name), known);
   }
-  try {
-    if (!value.is_null()) field->set(value, fields);
-  } catch (const Error& error) {
-    fail("{} {}", name, error.what());
-  }
+  return *field;
+}
+
+void set_field(const Field& field, const OrderedJson& value, Fields& fields) {
+  if (!value.is_null()) named(field.name, [&] { field.set(value, fields); });
 }
 
 void FieldDefaults::add(const Field& field, const std::string& text) {
@@ -217,7 +246,7 @@ void FieldDefaults::add(const Field& field, const std::string& text) {
     if (OrderedJson::accept(json)) value = parse_ordered_json(json, "the value");
   }
   field.set(value, fields_);
-  json_[field.name] = json_text(Json(value));
+  json_[field.name] = field.form == Object ? json_text(value) : json_text(Json(value));
 }
 
 }  // namespace lockstep

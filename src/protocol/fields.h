@@ -2,13 +2,29 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 
 #include "core/json.h"
 #include "engine/decoding/request.h"
 
-// The fields of a request other than its prompt. One table serves request lines, flags and the library.
+// The fields of a request other than its prompt or messages. One table serves request lines, flags and the
+// library.
 namespace lockstep {
+
+using SharedJson = std::shared_ptr<const OrderedJson>;  // Null where the field is not given.
+
+struct ChatFields {
+  SharedJson tools;
+  SharedJson tool_choice;
+  SharedJson documents;
+  SharedJson template_kwargs;
+  std::string reasoning_effort;
+  bool parallel_tool_calls = true;
+  std::optional<bool> add_generation_prompt;  // Unset: unless the final message is continued.
+  bool continue_final_message = false;
+  std::optional<int64_t> top_logprobs;
+};
 
 struct Fields {
   Decoding decoding;
@@ -16,11 +32,16 @@ struct Fields {
   bool echo = false;
   bool add_special_tokens = true;
   bool has_seed = false;
+  bool has_max_tokens = false;
+  bool use_beam_search = false;
+  std::string grammar_field;  // The one that set decoding.grammar.
+  ChatFields chat;
 };
 
 // How the field's flag is written.
 enum class FlagForm {
   Value,   // --top-p 0.9; --logit-bias '{"13": -5}': the field's JSON.
+  Object,  // --response-format '{"type": "json_object"}': JSON in which the order of keys counts.
   Switch,  // --echo
   Texts,   // --stop END --stop "###": a list of strings.
   Ids,     // --stop-token-ids 13,198
@@ -32,6 +53,7 @@ struct Field {
   std::string help;  // With its default.
   // Throws an Error "must be ..., found ..." for a value of the wrong type or range.
   std::function<void(const OrderedJson& value, Fields& fields)> set;
+  bool only_chat = false;
 };
 
 std::span<const Field> request_fields();
@@ -39,13 +61,14 @@ std::span<const Field> request_fields();
 // "--max-tokens" for "max_tokens".
 std::string flag_name(std::string field);
 
-// Throws an Error that names the field if it is unknown or its value is wrong. null sets nothing.
-void set_field(const std::string& name, const OrderedJson& value, Fields& fields);
+// Throws an Error that lists the fields if there is none of this name.
+const Field& field_named(const std::string& name);
+
+// Throws an Error that names the field if its value is wrong. null sets nothing.
+void set_field(const Field& field, const OrderedJson& value, Fields& fields);
 
 // Throws an Error for fields that are each right, but contradict one another.
 void check_together(const Fields& fields);
-
-Tokens token_list(const OrderedJson& value);
 
 // The values of the flags, which are the defaults of a job's requests.
 class FieldDefaults {

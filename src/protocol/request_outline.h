@@ -12,11 +12,12 @@ struct RequestOutline {
   std::string custom_id;
   bool has_unreadable_id = false;
   bool has_prompt = false;
+  bool has_messages = false;  // Beside the body or in it.
   bool has_body = false;
   bool has_route = false;  // A method or a url.
 
   // Whether the line has the OpenAI Batch form, which wraps the request: {"method", "url", "body": {...}}.
-  bool enveloped() const { return has_body || (has_route && !has_prompt); }
+  bool enveloped() const { return has_body || (has_route && !has_prompt && !has_messages); }
 };
 
 RequestOutline outline_request(std::string_view line);

@@ -2,11 +2,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "core/error.h"
+#include "protocol/json_values.h"
+#include "protocol/request_fields.h"
 
 namespace lockstep {
 namespace {
 
+constexpr const char* kChatUrl = "/v1/chat/completions";
 constexpr size_t kMostPrompts = 1024;
 constexpr int64_t kLargestResult = 512 << 20;
 
@@ -29,42 +31,21 @@ OrderedJson parse_line(const Line& line, bool plain_text) {
 const OrderedJson& open_envelope(const OrderedJson& envelope) {
   for (const auto& [name, value] : envelope.items()) {
     if (name == "method" && value != "POST") fail("method must be \"POST\", found {}", describe(value));
-    if (name == "url" && value != "/v1/completions")
-      fail("url must be \"/v1/completions\", found {}", describe(value));
+    if (name == "url" && value != "/v1/completions" && value != kChatUrl)
+      fail(R"(url must be "{}" or "/v1/completions", found {})", kChatUrl, describe(value));
     if (name == "body" && !value.is_object()) fail("body must be an object, found {}", describe(value));
     if (name != "method" && name != "url" && name != "body") {
       fail("unknown field \"{}\" beside body; expected custom_id, method and url", excerpt(name));
     }
   }
   if (!envelope.contains("body")) fail("the field body, which method and url call for, is missing");
-  return envelope.at("body");
-}
-
-std::string settings_without_effect(const Fields& fields) {
-  const Decoding& d = fields.decoding;
-  std::string names;
-  const auto note = [&](bool set, const char* name) { names += set ? fmt::format(", {}", name) : ""; };
-  if (d.beam_width == 1)
-    return d.length_penalty != 1 ? "length_penalty has no effect without beam_width" : "";
-  note(d.temperature != 0 && d.temperature != 1, "temperature");
-  note(d.top_k > 0, "top_k");
-  note(d.top_p != 1, "top_p");
-  note(d.min_p != 0, "min_p");
-  note(fields.has_seed, "seed");
-  return names.empty() ? "" : "beam search draws nothing, so these have no effect: " + names.substr(2);
-}
-
-// Some of OpenAI's fields are accepted only with the value that turns them off. Returns whether this is one.
-bool check_unsupported_field(const std::string& name, const OrderedJson& value) {
-  const auto require = [&](bool idle, const char* wanted) {
-    if (!idle && !value.is_null()) fail("{} must be {}, found {}", name, wanted, describe(value));
-    return true;
-  };
-  if (name == "stream") return require(value == false, "false");
-  if (name == "stream_options") return require(false, "null");
-  if (name == "suffix")
-    return require(value.is_string() && value.get<std::string>().empty(), "null or empty");
-  return name == "user";
+  const OrderedJson& body = envelope.at("body");
+  if (const OrderedJson& url = member_of(envelope, "url"); !url.is_null()) {
+    const char* needed = url == kChatUrl ? "messages" : "prompt";
+    if (member_of(body, needed).is_null())
+      fail("the field {} is missing, which the url {} calls for", needed, describe(url));
+  }
+  return body;
 }
 
 void add_warning(const std::string& warning, Label& label) {
@@ -72,8 +53,7 @@ void add_warning(const std::string& warning, Label& label) {
     label.warning += (label.warning.empty() ? "" : "; ") + warning;
 }
 
-// A result is made whole in memory, so one that could not be is refused before any work is done for it.
-void check_result_size(const Label& label, const Decoding& d) {
+double result_bytes(const Label& label, int64_t choices, int64_t max_tokens) {
   constexpr double kTokenBytes = 16;
   constexpr double kLogprobBytes = 64;
   const auto logprob_bytes = [](std::optional<int64_t> more) {
@@ -82,11 +62,17 @@ void check_result_size(const Label& label, const Decoding& d) {
   double bytes = 0;
   for (const PromptLabel& prompt : label.prompts) {
     const double echoed_text = prompt.text ? prompt.text->size() : kTokenBytes * prompt.tokens.size();
-    const double scored_tokens = d.max_tokens + std::ssize(prompt.tokens);
-    bytes += d.n * (echoed_text + kTokenBytes * d.max_tokens + scored_tokens * logprob_bytes(label.logprobs));
+    const double scored_tokens = max_tokens + std::ssize(prompt.tokens);
+    bytes +=
+        choices * (echoed_text + kTokenBytes * max_tokens + scored_tokens * logprob_bytes(label.logprobs));
     bytes += prompt.length * logprob_bytes(label.prompt_logprobs);
   }
-  if (bytes > kLargestResult) {
+  return bytes;
+}
+
+// A result is made whole in memory, so one that could not be is refused before any work is done for it.
+void check_result_size(const Label& label, const Decoding& d) {
+  if (const double bytes = result_bytes(label, d.n, d.max_tokens); bytes > kLargestResult) {
     fail(
         "the result could take {:.0f} MiB; the limit is {} MiB. Lower n, max_tokens or logprobs, or leave "
         "out echo",
@@ -110,8 +96,12 @@ ParsedLine parsed_or_refused(const Label& label, const Fill& fill) {
 }  // namespace
 
 RequestParser::RequestParser(Fields defaults, bool plain_text, const Model& model)
-    : defaults_(std::move(defaults)), plain_text_(plain_text), model_(model) {
-  defaults_.has_seed = false;  // The flag's seed is the job's.
+    : defaults_(std::move(defaults)), plain_text_(plain_text), model_(model) {}
+
+void RequestParser::check_defaults() const {
+  if (defaults_.decoding.grammar.constrains() && model_.grammars != nullptr)
+    model_.grammars->get(defaults_.decoding.grammar);
+  read_tool_choice({.tools = defaults_.chat.tools});
 }
 
 const Tokenizer& RequestParser::tokenizer_for(const char* field) const {
@@ -173,25 +163,57 @@ void RequestParser::add_prompt(const OrderedJson& prompt, const Fields& fields, 
 
   if (!fields.has_seed && !parsed.requests.empty())
     request.decoding.seed = derive_seed(fields.decoding.seed, std::ssize(parsed.requests));
+  add_request(std::move(request), parsed);
+}
+
+void RequestParser::add_prompts(const OrderedJson& prompt, const Fields& fields, ParsedLine& parsed) const {
+  if (!prompt.is_array() || prompt.empty() || !(prompt.front().is_string() || prompt.front().is_array()))
+    return add_prompt(prompt, fields, parsed);
+  if (prompt.size() > kMostPrompts)
+    fail("prompt may hold up to {} prompts, found {}", kMostPrompts, prompt.size());
+  for (const OrderedJson& each : prompt) add_prompt(each, fields, parsed);
+}
+
+void RequestParser::add_chat(const OrderedJson& messages, Fields& fields, ParsedLine& parsed) const {
+  Label& label = parsed.label;
+  ChatPrompt prompt = model_.chat->prompt(messages, fields);
+  label.reply = std::move(prompt.reply);
+  label.prompts.push_back({.length = std::ssize(prompt.tokens)});
+  add_warning(prompt.warning, label);
+  if (Decoding& d = fields.decoding; !fields.has_max_tokens) {
+    const double fixed = result_bytes(label, d.n, 0);
+    const auto fits_result =
+        static_cast<int64_t>((kLargestResult - fixed) / (result_bytes(label, d.n, 1) - fixed));
+    const int64_t room = std::min(model_.limits.max_length - label.prompts[0].length, fits_result);
+    d.max_tokens = std::min(d.max_tokens, std::max<int64_t>(room, 1));
+  }
+  add_request({std::move(prompt.tokens), fields.decoding}, parsed);
+}
+
+void RequestParser::add_request(Request request, ParsedLine& parsed) const {
   check_request(request, model_.limits);
+  if (Decoding& d = request.decoding; d.grammar.constrains()) {
+    // Compiling it on this thread leaves the engine only a lookup.
+    add_warning(warning_of(*model_.grammars->get(d.grammar)), parsed.label);
+    // Either would make the text invalid.
+    if (!d.stop.empty()) add_warning("stop has no effect on structured output", parsed.label);
+    d.stop.clear();
+    d.include_stop = false;
+  }
   parsed.requests.push_back(std::move(request));
 }
 
 void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) const {
-  Fields fields = defaults_;
-  for (const auto& [name, value] : body.items()) {
-    if (name != "prompt" && name != "model" && name != "best_of" && !check_unsupported_field(name, value))
-      set_field(name, value, fields);
-  }
+  const OrderedJson& messages = member_of(body, "messages");
+  const bool is_chat = !messages.is_null();
+  if (is_chat && !member_of(body, "prompt").is_null()) fail("give either prompt or messages, not both");
+  Fields fields = read_fields(body, is_chat ? model_.chat->defaults() : defaults_, is_chat);
   Decoding& decoding = fields.decoding;
-  check_together(fields);
-  if (const OrderedJson best_of = body.value("best_of", OrderedJson());
-      !best_of.is_null() && best_of != decoding.n)
-    fail("best_of must equal n, which is {}, found {}", decoding.n, describe(best_of));
 
   Label& label = parsed.label;
   if (const OrderedJson model = body.value("model", OrderedJson()); model.is_string()) label.model = model;
   label.echo = fields.echo;
+  label.skips_special = decoding.skip_special_tokens == true;
   label.logprobs = decoding.logprobs;
   label.prompt_logprobs = decoding.prompt_logprobs;
   label.warning = settings_without_effect(fields);
@@ -201,14 +223,11 @@ void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) cons
     decoding.prompt_logprobs = std::max(*decoding.logprobs, decoding.prompt_logprobs.value_or(0));
   }
 
-  const auto prompt = body.find("prompt");
-  if (prompt == body.end()) fail("the field prompt is missing");
-  if (prompt->is_array() && !prompt->empty() && (prompt->front().is_string() || prompt->front().is_array())) {
-    if (prompt->size() > kMostPrompts)
-      fail("prompt may hold up to {} prompts, found {}", kMostPrompts, prompt->size());
-    for (const OrderedJson& each : *prompt) add_prompt(each, fields, parsed);
+  if (is_chat) {
+    add_chat(messages, fields, parsed);
   } else {
-    add_prompt(*prompt, fields, parsed);
+    if (!body.contains("prompt")) fail("the field prompt is missing; a chat has messages in its place");
+    add_prompts(body.at("prompt"), fields, parsed);
   }
   check_result_size(label, decoding);
 }

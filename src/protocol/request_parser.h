@@ -1,8 +1,9 @@
 #pragma once
 
 #include "core/lines.h"
-#include "protocol/fields.h"
-#include "text/tokenizer.h"
+#include "protocol/chat_model.h"
+#include "protocol/label.h"
+#include "text/grammar/grammar.h"
 
 namespace lockstep {
 
@@ -14,29 +15,6 @@ struct InputLine {
   int64_t position = 0;    // Among the job's requests, from 0.
   std::string custom_id;   // As JSON.
   bool enveloped = false;  // It came in the OpenAI Batch envelope.
-};
-
-// What a result line shows of one prompt.
-struct PromptLabel {
-  int64_t length = 0;  // In tokens.
-  // Only with `echo`.
-  Tokens tokens;
-  std::optional<std::string> text;  // None for a prompt that came as ids.
-};
-
-// What a result line needs besides the engine's Results.
-struct Label {
-  int64_t position = 0;
-  int64_t line = 0;
-  std::string custom_id;  // As JSON.
-  bool enveloped = false;
-  std::string model;  // As the request names it, if it does.
-  std::vector<PromptLabel> prompts;
-  std::optional<int64_t> logprobs;
-  std::optional<int64_t> prompt_logprobs;
-  bool echo = false;
-  std::string warning;  // Names the settings that had no effect.
-  std::string error;    // Why the request is refused, if it is.
 };
 
 struct ParsedLine {
@@ -51,9 +29,14 @@ class RequestParser {
     const Tokenizer* tokenizer = nullptr;
     RequestLimits limits;
     std::optional<int32_t> start_token;
+    GrammarCache* grammars = nullptr;
+    ChatModel* chat = nullptr;  // Never null.
   };
   // With `plain_text` each line is a prompt, not JSON.
   RequestParser(Fields defaults, bool plain_text, const Model& model);
+
+  // Throws an Error if the defaults alone would fail every request, as a schema that is refused does.
+  void check_defaults() const;
 
   // These never throw for what they are given: a bad request comes back with its error.
   ParsedLine parse(const InputLine& input) const;
@@ -62,6 +45,9 @@ class RequestParser {
 
  private:
   void parse_body(const OrderedJson& body, ParsedLine& parsed) const;
+  void add_prompts(const OrderedJson& prompt, const Fields& fields, ParsedLine& parsed) const;
+  void add_chat(const OrderedJson& messages, Fields& fields, ParsedLine& parsed) const;
+  void add_request(Request request, ParsedLine& parsed) const;
   void add_prompt(const OrderedJson& prompt, const Fields& fields, ParsedLine& parsed) const;
   Tokens encode_prompt(const std::string& text, bool add_special, Label& label) const;
   const Tokenizer& tokenizer_for(const char* field) const;

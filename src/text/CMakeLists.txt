@@ -6,3 +6,13 @@ lockstep_library(text
     steps.cpp tokenizer.cpp tokenizer_json.cpp utf8.cpp
   PUBLIC lockstep_core
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::SENTENCEPIECE)
+
+lockstep_library(grammar
+  SOURCES grammar/char_set.cpp grammar/ebnf.cpp grammar/formats.cpp grammar/grammar.cpp grammar/json_syntax.cpp
+    grammar/languages.cpp grammar/numbers.cpp grammar/one_of.cpp grammar/regex.cpp grammar/schema.cpp
+    grammar/schema_rules.cpp grammar/translate.cpp
+  PUBLIC lockstep_text
+  PRIVATE xgrammar PkgConfig::UTF8PROC)
+
+lockstep_library(chat SOURCES chat/chat_template.cpp chat/renderer.cpp PUBLIC lockstep_text)
+embed_python(lockstep_chat ${CMAKE_CURRENT_SOURCE_DIR}/chat/render.py kRenderProgram text/chat/render_program.h)

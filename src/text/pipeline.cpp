@@ -1,7 +1,10 @@
 #include "text/pipeline.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <unordered_set>
 
 #include "core/error.h"
 #include "text/utf8.h"
@@ -24,6 +27,15 @@ bool stands_alone(std::string_view before, std::string_view after) {
          (after.empty() || !is_in_word(first_character(after)));
 }
 
+// A mark that is not in the text, and that normalizers leave alone: the text's hash, in noncharacters.
+std::string mark_absent_from(const std::vector<std::string>& pieces) {
+  uint64_t hash = 0;
+  for (const std::string& piece : pieces) hash = hash * 31 + std::hash<std::string>()(piece);
+  std::string mark = to_utf8(0xfdef);
+  for (int shift = 0; shift < 64; shift += 4) mark += to_utf8(0xfdd0 + (hash >> shift & 15));
+  return mark;
+}
+
 // Finds added tokens: the leftmost, and of those the longest.
 class AddedTokenFinder {
  public:
@@ -42,8 +54,9 @@ class AddedTokenFinder {
     tokens_.push_back(std::move(token));
   }
 
-  // Appends the ids of the added tokens, and has `encode_rest` append those of the text between them.
-  void encode(std::string_view text, bool starts_text, const PieceEncoder& encode_rest,
+  // Appends the ids of the added tokens, and has `encode_rest` append those of the text between them. One
+  // that comes right after `mark`, unless that is empty, counts as text.
+  void encode(std::string_view text, bool starts_text, std::string_view mark, const PieceEncoder& encode_rest,
               std::vector<int32_t>& ids) const {
     size_t done = 0;
     const auto encode_up_to = [&](size_t end) {
@@ -51,7 +64,7 @@ class AddedTokenFinder {
     };
     for (size_t at = 0; at < text.size();) {
       const AddedToken* token = longest_at_start(text.substr(at));
-      if (token == nullptr) {
+      if (token == nullptr || (!mark.empty() && text.substr(0, at).ends_with(mark))) {
         ++at;
         continue;
       }
@@ -102,6 +115,11 @@ class PipelineTokenizer final : public Tokenizer {
     const Pattern space_mark = Pattern::literal(kSpaceMark);
     for (AddedToken token : pipeline_.added_tokens) {
       bytes.resize(std::max<size_t>(bytes.size(), token.id + 1));
+      added_ids_.insert(token.id);
+      special_.resize(bytes.size());
+      special_[token.id] = token.special;
+      if (token.special) named_.special[token.content] = token.id;
+      if (!token.special) named_.other_added.push_back(token.content);
       if (token.normalized) token.content = normalize(token.content);
       if (bytes[token.id].empty() || token.special) {
         const bool has_marks = token.normalized && pipeline_.adds_leading_space;
@@ -109,6 +127,7 @@ class PipelineTokenizer final : public Tokenizer {
       }
       (token.normalized ? in_normalized_text_ : in_raw_text_).add(token);
     }
+    named_.by_role = pipeline_.tokens_by_role;
     for (const auto* part : {&pipeline_.prefix, &pipeline_.suffix}) {
       for (const int32_t id : *part) {
         if (id >= size()) fail("the template has token {}; expected an id below {}", id, size());
@@ -117,16 +136,22 @@ class PipelineTokenizer final : public Tokenizer {
   }
 
   std::vector<int32_t> encode(std::string_view text, bool add_special) const override {
-    check_utf8(text, "the text");
-    std::vector<int32_t> tokens;
-    if (add_special) tokens = pipeline_.prefix;
-    const auto encode_raw_piece = [this](std::string_view piece, bool starts_text,
-                                         std::vector<int32_t>& ids) {
-      in_normalized_text_.encode(normalize(piece), starts_text, pipeline_.encode_piece, ids);
+    return encode_marked(text, add_special, "", pipeline_.encode_piece);
+  }
+
+  std::vector<int32_t> encode_pieces(const std::vector<std::string>& pieces,
+                                     bool add_special) const override {
+    if (pieces.size() == 1) return encode(pieces[0], add_special);
+    const std::string mark = mark_absent_from(pieces);
+    const std::string text = fmt::format("{}", fmt::join(pieces, mark));
+    const Pattern marks = Pattern::literal(mark);
+    const auto encode_unmarked = [&](std::string_view piece, bool starts_text, std::vector<int32_t>& ids) {
+      const std::string plain = replace_all(piece, marks, "");
+      std::vector<int32_t> found;
+      if (!plain.empty()) pipeline_.encode_piece(plain, starts_text, found);
+      for (const int32_t id : found) append_as_text(id, piece, mark, ids);
     };
-    in_raw_text_.encode(text, true, encode_raw_piece, tokens);
-    if (add_special) tokens.insert(tokens.end(), pipeline_.suffix.begin(), pipeline_.suffix.end());
-    return tokens;
+    return encode_marked(text, add_special, mark, encode_unmarked);
   }
 
   std::string_view bytes_of(int32_t token) const override {
@@ -137,7 +162,41 @@ class PipelineTokenizer final : public Tokenizer {
   int32_t size() const override { return std::ssize(pipeline_.token_bytes); }
   std::optional<int32_t> end_token() const override { return pipeline_.end_token; }
 
+  bool is_special(int32_t token) const override {
+    return token >= 0 && token < std::ssize(special_) && special_[token];
+  }
+  const NamedTokens& named_tokens() const override { return named_; }
+
  private:
+  std::vector<int32_t> encode_marked(std::string_view text, bool add_special, std::string_view mark,
+                                     const PieceEncoder& encode_rest) const {
+    check_utf8(text, "the text");
+    std::vector<int32_t> tokens;
+    if (add_special) tokens = pipeline_.prefix;
+    const auto encode_raw_piece = [&](std::string_view piece, bool starts_text, std::vector<int32_t>& ids) {
+      in_normalized_text_.encode(normalize(piece), starts_text, mark, encode_rest, ids);
+    };
+    in_raw_text_.encode(text, true, mark, encode_raw_piece, tokens);
+    if (add_special) tokens.insert(tokens.end(), pipeline_.suffix.begin(), pipeline_.suffix.end());
+    return tokens;
+  }
+
+  // Some vocabularies make an added token of ordinary text too, as SentencePiece does with its user-defined
+  // symbols. One that stands after a mark in `piece` is then spelled byte by byte.
+  void append_as_text(int32_t id, std::string_view piece, const std::string& mark,
+                      std::vector<int32_t>& ids) const {
+    const std::string_view bytes = bytes_of(id);
+    if (!added_ids_.contains(id) || piece.find(mark + std::string(bytes)) == std::string_view::npos)
+      return ids.push_back(id);
+    for (const char byte : bytes) {
+      const auto single = std::ranges::find(pipeline_.token_bytes, std::string{byte});
+      if (single == pipeline_.token_bytes.end() || bytes.size() == 1)
+        fail("the text spells the control token {}, which this tokenizer cannot write as ordinary text",
+             excerpt(bytes));
+      ids.push_back(static_cast<int32_t>(single - pipeline_.token_bytes.begin()));
+    }
+  }
+
   std::string normalize(std::string_view text) const {
     std::string result(text);
     for (const Normalizer& normalizer : pipeline_.normalizers) result = normalizer(result);
@@ -145,6 +204,9 @@ class PipelineTokenizer final : public Tokenizer {
   }
 
   Pipeline pipeline_;
+  NamedTokens named_;
+  std::vector<bool> special_;  // By id.
+  std::unordered_set<int32_t> added_ids_;
   AddedTokenFinder in_raw_text_{pipeline_.split_special_tokens};
   AddedTokenFinder in_normalized_text_{pipeline_.split_special_tokens};
 };

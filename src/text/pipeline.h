@@ -42,6 +42,7 @@ struct Pipeline {
   bool adds_leading_space = false;
   bool split_special_tokens = false;  // Their text is encoded like any other.
   std::optional<int32_t> end_token;
+  std::map<std::string, std::string> tokens_by_role;
 
   // Sets encode_piece and token_bytes. The `decoders` turn a token into its bytes, one after the other.
   void use_bpe(Vocabulary vocabulary, const MergeList& merges, const BpeOptions& options,

@@ -44,7 +44,11 @@ AddedToken read_special_token(const Json& name) {
 void read_special_tokens(const Json& object, Settings& settings) {
   for (const auto& [key, value] : object.get_ref<const Json::object_t&>()) {
     if (key == "additional_special_tokens" || key == "extra_special_tokens") {
-      for (const Json& name : value) settings.listed_special_tokens.push_back(read_special_token(name));
+      for (const auto& item : value.items()) {
+        settings.listed_special_tokens.push_back(read_special_token(item.value()));
+        if (value.is_object())
+          settings.extra_roles[item.key()] = settings.listed_special_tokens.back().content;
+      }
     } else if (key.ends_with("_token") && value.is_null()) {
       settings.tokens_by_role[key] = std::nullopt;
     } else if (key.ends_with("_token") && (value.is_string() || value.is_object())) {

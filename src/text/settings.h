@@ -26,6 +26,7 @@ struct Settings {
   // there is none, and those in lists.
   std::map<std::string, std::optional<AddedToken>> tokens_by_role;
   std::vector<AddedToken> listed_special_tokens;
+  std::map<std::string, std::string> extra_roles;  // Of listed tokens that have names, such as "image_token".
 
   std::optional<bool> add_bos_token;
   std::optional<bool> add_eos_token;

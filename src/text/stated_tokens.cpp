@@ -120,6 +120,10 @@ void add_stated_tokens(const Settings& settings, const Vocabulary& vocabulary, P
     const std::optional<AddedToken>& token = roles[role];
     return token ? tokens.id_of(token->content) : std::nullopt;
   };
+  for (const auto& [role, token] : roles) {
+    if (token) pipeline.tokens_by_role[role] = token->content;
+  }
+  pipeline.tokens_by_role.insert(settings.extra_roles.begin(), settings.extra_roles.end());
   pipeline.end_token = id_in_role("eos_token");
   set_template_side(settings.add_bos_token, id_in_role("bos_token"), pipeline.prefix);
   set_template_side(settings.add_eos_token, pipeline.end_token, pipeline.suffix);

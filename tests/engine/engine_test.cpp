@@ -148,7 +148,8 @@ struct Rig {
 
   explicit Rig(const SchedulerOptions& options, int depth = 1, bool runs_ahead = false)
       : runner(options, depth, runs_ahead),
-        engine(runner, options, {.vocab = kVocab, .end_tokens = {kEndToken}}, {kVocab, 1 << 20}, nullptr) {}
+        engine(runner, options, {.vocab = kVocab, .end_tokens = {kEndToken}}, {kVocab, 1 << 20}, nullptr,
+               nullptr) {}
 };
 
 enum class Toy { Attention, Recurrent, Hybrid };

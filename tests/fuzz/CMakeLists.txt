@@ -45,7 +45,7 @@ foreach(parser safetensors pickle torch_file npy manifest faster_transformer)
   lockstep_fuzz(${parser} LIBRARY lockstep_checkpoint)
 endforeach()
 lockstep_fuzz(model_config LIBRARY lockstep_models)
+file(GLOB protocol_sources RELATIVE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/protocol/*.cpp)
 lockstep_fuzz(request_line LIBRARY lockstep_job
-              SOURCES engine/decoding/request.cpp job/job_input.cpp job/repeated_ids.cpp protocol/choice_text.cpp
-                      protocol/fields.cpp protocol/request_outline.cpp protocol/request_parser.cpp protocol/result_line.cpp)
-target_link_libraries(request_line_fuzz PRIVATE lockstep_text PkgConfig::XXHASH)
+              SOURCES engine/decoding/request.cpp job/job_input.cpp job/repeated_ids.cpp ${protocol_sources})
+target_link_libraries(request_line_fuzz PRIVATE lockstep_chat lockstep_grammar PkgConfig::XXHASH)

@@ -6,7 +6,13 @@
 
 void lockstep::fuzz::run(std::string_view input) {
   static const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(LOCKSTEP_FIXTURES "/gptj");
-  const RequestParser::Model model{tokenizer.get(), {tokenizer->size(), 128, false, true}, 0};
+  static GrammarCache grammars(*tokenizer, tokenizer->size());
+  static ChatModel chat({tokenizer.get()}, {.template_source = "{{ messages }}{{ tools }}"}, {});
+  const RequestParser::Model model{tokenizer.get(),
+                                   {.vocab = tokenizer->size(), .max_length = 128, .has_tokenizer = true},
+                                   0,
+                                   &grammars,
+                                   &chat};
   JobInput lines{std::string(input)};
   while (const std::optional<InputLine> line = lines.next()) {
     for (const bool plain_text : {false, true}) {

@@ -25,17 +25,31 @@ bool needs_whole_row(const SampleRequest& request) {
          (request.kind == SampleKind::Draw && !is_greedy(request) && filtered);
 }
 
-std::span<const LogitEdit> edits_of(const SampleBatch& batch, const SampleRequest& request) {
-  return std::span(batch.edits).subspan(request.first_edit, request.edit_count);
+bool is_edited(const SampleRequest& request) { return request.edit_count > 0 || request.mask != kNoMask; }
+
+// A grammar allows nearly all tokens or nearly none, so most words need no look at their bits.
+void apply_mask(const uint32_t* mask, float* values, Range tokens) {
+  for (int64_t begin = tokens.begin, end = 0; begin < tokens.end; begin = end) {
+    end = std::min(tokens.end, begin / 32 * 32 + 32);
+    const uint32_t word = mask[begin / 32];
+    if (word == 0) {
+      std::fill(values + (begin - tokens.begin), values + (end - tokens.begin), -kInfinity);
+    } else if (word != UINT32_MAX) {
+      for (int64_t token = begin; token < end; ++token) {
+        if ((word >> token % 32 & 1) == 0) values[token - tokens.begin] = -kInfinity;
+      }
+    }
+  }
 }
 
-void apply_edits(std::span<const LogitEdit> edits, float* values, Range tokens) {
-  for (const LogitEdit& edit : edits) {
+void apply_edits(const SampleBatch& batch, const SampleRequest& request, float* values, Range tokens) {
+  for (const LogitEdit& edit : std::span(batch.edits).subspan(request.first_edit, request.edit_count)) {
     if (edit.token < tokens.begin || edit.token >= tokens.end) continue;
     float& value = values[edit.token - tokens.begin];
     value = edit.bias == -kInfinity ? -kInfinity
                                     : (value < 0 ? value * edit.penalty : value / edit.penalty) + edit.bias;
   }
+  if (request.mask != kNoMask) apply_mask(&batch.masks[request.mask], values, tokens);
 }
 
 float log_probability(float logit, const LogitSummary& summary) {
@@ -104,7 +118,7 @@ void CpuSampler::sample(const Matrix& logits, const SampleBatch& batch) {
 void CpuSampler::sample_from_row(const float* row, const SampleBatch& batch, int64_t index, int thread,
                                  SampleResults& results) const {
   const SampleRequest& request = batch.requests[index];
-  const Verdict verdict = judge(request, edits_of(batch, request), {row, {0, vocab_}}, thread,
+  const Verdict verdict = judge(batch, request, {row, {0, vocab_}}, thread,
                                 results.alternatives.data() + first_alternatives_[index]);
   results.winners[index] = combine(request, &verdict, 1, 0);
 }
@@ -116,8 +130,7 @@ void CpuSampler::sample_by_slices(const Matrix& logits, const SampleBatch& batch
   pool_.for_each(count, count * mine.size() * kCyclesPerLogit, [&](int64_t index, int thread) {
     const SampleRequest& request = batch.requests[index];
     if (needs_whole_row(request)) return;
-    verdicts_[index] =
-        judge(request, edits_of(batch, request), {floats(logits, request.row), mine}, thread, nullptr);
+    verdicts_[index] = judge(batch, request, {floats(logits, request.row), mine}, thread, nullptr);
   });
   group_->all_gather(verdicts_.data(), &verdicts_[count], count * static_cast<int64_t>(sizeof(Verdict)));
   for (int64_t index = 0; index < count; ++index) {
@@ -156,7 +169,7 @@ void CpuSampler::sample_by_gathering(const Matrix& logits, const SampleBatch& ba
   }
 }
 
-CpuSampler::Verdict CpuSampler::judge(const SampleRequest& request, std::span<const LogitEdit> edits,
+CpuSampler::Verdict CpuSampler::judge(const SampleBatch& batch, const SampleRequest& request,
                                       const Slice& slice, int thread, Candidate* alternatives) const {
   const Range tokens = slice.tokens;
   const int64_t count = tokens.size();
@@ -171,14 +184,14 @@ CpuSampler::Verdict CpuSampler::judge(const SampleRequest& request, std::span<co
   } else if (request.kind == SampleKind::Rank) {
     const float log_sum = std::log(verdict.summary.sum);
     for (int64_t i = 0; i < count; ++i) edited[i] = (slice.values[i] - verdict.summary.max) - log_sum;
-    apply_edits(edits, edited, tokens);
+    apply_edits(batch, request, edited, tokens);
     winner = greedy(edited, tokens);
-  } else if (is_greedy(request) && edits.empty()) {
+  } else if (is_greedy(request) && !is_edited(request)) {
     const int64_t index = kernels_.find_at_least(slice.values, 0, count, verdict.summary.max);
     winner = {static_cast<int32_t>(tokens.begin + index), verdict.summary.max};
   } else {
     std::copy_n(slice.values, count, edited);
-    apply_edits(edits, edited, tokens);
+    apply_edits(batch, request, edited, tokens);
     winner = is_greedy(request) ? greedy(edited, tokens) : draw(request, edited, tokens, order);
   }
   if (winner.token < 0) return verdict;

@@ -41,8 +41,8 @@ class CpuSampler final : public Sampler {
     float logit = 0;
   };
 
-  Verdict judge(const SampleRequest& request, std::span<const LogitEdit> edits, const Slice& slice,
-                int thread, Candidate* alternatives) const;
+  Verdict judge(const SampleBatch& batch, const SampleRequest& request, const Slice& slice, int thread,
+                Candidate* alternatives) const;
   Draw greedy(const float* values, Range tokens) const;
   Draw draw(const SampleRequest& request, float* values, Range tokens, int32_t* order) const;
   void find_best(const float* values, int64_t count, int64_t wanted, int32_t* order) const;

@@ -22,16 +22,22 @@ int64_t first_edit_room(const Workload& workload) {
                   kMostEditsAtFirst);
 }
 
-int64_t input_bytes(int64_t requests, int64_t edits) {
-  return requests * int64_t{sizeof(SampleTask) + sizeof(int32_t)} + edits * int64_t{sizeof(LogitEdit)};
+int64_t input_bytes(int64_t requests, int64_t edits, int64_t words_of_masks = 0) {
+  return requests * int64_t{sizeof(SampleTask) + sizeof(int32_t)} + edits * int64_t{sizeof(LogitEdit)} +
+         words_of_masks * 4;
+}
+
+// A step has at most one mask for each row of logits.
+int64_t first_input_bytes(const Workload& workload) {
+  return input_bytes(workload.limits.samples, first_edit_room(workload),
+                     workload.limits.outputs * mask_words(workload.vocab));
 }
 
 }  // namespace
 
 int64_t CudaSampler::device_bytes(const Workload& workload) {
   const int64_t requests = workload.limits.samples;
-  return input_bytes(requests, first_edit_room(workload)) +
-         requests * (4 * kMostSummaryBytes + kCandidateBytes) +
+  return first_input_bytes(workload) + requests * (4 * kMostSummaryBytes + kCandidateBytes) +
          (scratch_rows(requests) + 3 * gathered_rows(requests)) * workload.vocab * 4;
 }
 
@@ -55,17 +61,16 @@ CudaSampler::CudaSampler(Context& context, CudaExecutor& executor, const Workloa
     pending.answer = pinned_memory(most_requests_ * kCandidateBytes);
     pending.answered = make_event();
   }
-  make_room_for(first_edit_room(workload));
+  make_room_for(first_input_bytes(workload));
 }
 
 // StepLimits does not bound edits, so a job with very many makes these buffers grow a few times.
-void CudaSampler::make_room_for(int64_t edits) {
-  if (input_ && edits <= most_edits_) return;
+void CudaSampler::make_room_for(int64_t bytes) {
+  if (input_ && bytes <= input_room_) return;
   context_.synchronize();
-  most_edits_ = std::max(edits, 2 * most_edits_);
-  const int64_t bytes = input_bytes(most_requests_, most_edits_);
-  input_ = device_memory(bytes);
-  for (Pending& pending : pending_) pending.input = pinned_memory(bytes);
+  input_room_ = std::max(bytes, 2 * input_room_);
+  input_ = device_memory(input_room_);
+  for (Pending& pending : pending_) pending.input = pinned_memory(input_room_);
 }
 
 bool CudaSampler::needs_whole_rows(const SampleRequest& request) const {
@@ -86,7 +91,9 @@ void CudaSampler::enqueue(const Matrix& logits, const SampleBatch& batch) {
   if (count > most_requests_ || started_ - collected_ == std::ssize(pending_)) {
     throw std::logic_error("more sample requests are under way than the back end was prepared for");
   }
-  make_room_for(std::ssize(batch.edits));
+  const int64_t masks_offset = input_bytes(count, std::ssize(batch.edits));
+  const int64_t all_bytes = input_bytes(count, std::ssize(batch.edits), std::ssize(batch.masks));
+  make_room_for(all_bytes);
   Pending& pending = pending_.at(started_++ % pending_.size());
 
   // Tasks that ranks can answer from their own columns come first.
@@ -115,12 +122,13 @@ void CudaSampler::enqueue(const Matrix& logits, const SampleBatch& batch) {
     candidates += request.alternatives;
   }
   std::ranges::copy(batch.edits, as<LogitEdit>(pending.input, edits_offset));
-  copy_async(input_.get(), pending.input.get(), input_bytes(count, std::ssize(batch.edits)),
-             cudaMemcpyHostToDevice, context_.stream());
+  std::ranges::copy(batch.masks, as<uint32_t>(pending.input, masks_offset));
+  copy_async(input_.get(), pending.input.get(), all_bytes, cudaMemcpyHostToDevice, context_.stream());
 
   SummarizeParams params{.tasks = as<SampleTask>(input_),
                          .task_count = sharded,
                          .edits = as<LogitEdit>(input_, edits_offset),
+                         .masks = as<uint32_t>(input_, masks_offset),
                          .logits = logits,
                          .scratch = as<float>(scratch_),
                          .scratch_rows = static_cast<int32_t>(scratch_rows(most_requests_)),

@@ -23,7 +23,7 @@ class CudaSampler final : public Sampler {
  private:
   // One call that awaits collect().
   struct Pending {
-    Buffer input;   // Pinned: tasks, the logits row of each, and edits.
+    Buffer input;   // Pinned: tasks, the logits row of each, edits, and masks.
     Buffer answer;  // Pinned: results, then alternatives.
     Event answered;
     int64_t results = 0;
@@ -31,7 +31,7 @@ class CudaSampler final : public Sampler {
   };
 
   void enqueue(const Matrix& logits, const SampleBatch& batch);
-  void make_room_for(int64_t edits);
+  void make_room_for(int64_t bytes);
   bool needs_whole_rows(const SampleRequest& request) const;
   void sample_from_shards(SummarizeParams params);
   void sample_from_gathered(SummarizeParams params, const int32_t* rows);
@@ -41,7 +41,7 @@ class CudaSampler final : public Sampler {
   CudaExecutor& executor_;
   int64_t vocab_;
   int64_t most_requests_;
-  int64_t most_edits_ = 0;
+  int64_t input_room_ = 0;  // Bytes.
   Buffer input_;
   Buffer scratch_;
   Buffer summaries_;  // This rank's, then every rank's.

@@ -5,8 +5,12 @@
 namespace lockstep {
 namespace {
 
-constexpr const char* kNothingAllowed =
-    "bad_words, no_repeat_ngram_size and min_tokens together ban every token";
+std::string nothing_allowed(const Decoding& d) {
+  if (d.grammar.constrains())
+    return "the grammar allows no next token that this vocabulary has and the other fields leave";
+  return std::string(d.allowed_tokens.empty() ? "" : "allowed_token_ids, ") +
+         "bad_words, no_repeat_ngram_size and min_tokens together ban every token";
+}
 
 }  // namespace
 
@@ -34,12 +38,24 @@ Scheduler::Handle Generation::add_sequence(int32_t index, int32_t batch_slots) {
   return sequence;
 }
 
+int32_t Generation::add_mask(const Hypothesis& hypothesis, std::vector<uint32_t>& masks) {
+  const size_t first = masks.size();
+  masks.resize(first + mask_words(setting_.context.vocab));
+  try {
+    if (result_.error.empty()) hypothesis.fill_mask(std::span(masks).subspan(first));
+  } catch (const GrammarError& error) {
+    result_.error = error.what();  // The request ends when this sample's answer comes.
+  }
+  return static_cast<int32_t>(first);
+}
+
 void Generation::add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
                                     StepSamples& step) {
   std::vector<LogitEdit>& edits = step.batch.edits;
   request.first_edit = static_cast<int32_t>(edits.size());
   if (edited != nullptr) edited->add_edits(edits);
   request.edit_count = static_cast<int32_t>(edits.size()) - request.first_edit;
+  if (edited != nullptr && edited->has_mask()) request.mask = add_mask(*edited, step.batch.masks);
   step.batch.requests.push_back(request);
   step.owners.push_back(owner);
 }
@@ -59,6 +75,7 @@ void Generation::request_samples(const Scheduler::Output& output, int32_t row, S
 
 void Generation::answer(const SampleOwner& owner, const Candidate& result,
                         std::span<const Candidate> alternatives) {
+  if (!result_.error.empty()) return;
   if (result.token == kNonFiniteLogits) {
     result_.error =
         "the model gave logits that are not finite. In fp16 an activation may have passed 65504: try --dtype "
@@ -66,9 +83,13 @@ void Generation::answer(const SampleOwner& owner, const Candidate& result,
   } else if (owner.purpose == SampleOwner::Purpose::PromptScore) {
     result_.prompt_scores.push_back({result.logprob, {alternatives.begin(), alternatives.end()}});
   } else if (result.token == kAllBanned && decoding().beam_width == 1) {
-    result_.error = kNothingAllowed;
+    result_.error = nothing_allowed(decoding());
   } else {
-    answer_next(owner, result, alternatives);
+    try {
+      answer_next(owner, result, alternatives);
+    } catch (const GrammarError& error) {
+      result_.error = error.what();
+    }
   }
 }
 
@@ -81,7 +102,8 @@ bool Generation::done() const {
 Result Generation::take_result() {
   if (!result_.error.empty()) return {.error = result_.error};
   result_.completions = take_completions();
-  if (result_.completions.empty()) return {.error = kNothingAllowed};  // Every beam met a dead end.
+  if (result_.completions.empty())
+    return {.error = nothing_allowed(decoding())};  // Every beam met a dead end.
   return std::move(result_);
 }
 

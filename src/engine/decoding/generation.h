@@ -36,6 +36,7 @@ class Generation {
     uint64_t id;
   };
 
+  // Throws an Error if the request's grammar is refused.
   static std::unique_ptr<Generation> start(const Setting& setting, Request request, OnText on_text);
   virtual ~Generation() = default;
 
@@ -60,8 +61,8 @@ class Generation {
   // A new sequence that holds the prompt. Number 0 also gives the prompt's scores, if they are wanted.
   Scheduler::Handle add_sequence(int32_t index, int32_t batch_slots);
   // `edited` is the hypothesis whose penalties and bans apply, if any do.
-  static void add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
-                                 StepSamples& step);
+  void add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
+                          StepSamples& step);
   int32_t alternative_count(int64_t wanted) const;
   const Decoding& decoding() const { return request_.decoding; }
 
@@ -70,6 +71,8 @@ class Generation {
   Hypothesis start_;  // The prompt, with nothing generated.
 
  private:
+  int32_t add_mask(const Hypothesis& hypothesis, std::vector<uint32_t>& masks);  // Returns where it begins.
+
   Result result_;
   Scheduler::Handle scorer_;  // The sequence of a request that only scores its prompt.
 };

@@ -16,6 +16,11 @@ bool contains(const Tokens& tokens, int32_t token) {
 
 LogitEdit ban(int32_t token) { return {token, 1, -INFINITY}; }
 
+void set_bit(std::span<uint32_t> mask, int32_t token, bool value) {
+  uint32_t& word = mask[token / 32];
+  word = (word & ~(1U << token % 32)) | uint32_t{value} << token % 32;
+}
+
 // Leaves one edit per token from `first` on, in ascending order.
 void merge_edits(std::vector<LogitEdit>& edits, size_t first) {
   const auto begin = edits.begin() + first;
@@ -49,6 +54,11 @@ Hypothesis::Hypothesis(const DecodingContext& context, const Request& request)
   if (d.no_repeat_ngram_size > 0) {
     ngrams_.emplace(d.no_repeat_ngram_size, history_.size() + d.max_tokens).catch_up(history_);
   }
+  if (d.grammar.constrains()) {
+    grammar_.emplace(*context.grammars->get(d.grammar));
+    stopped_ = grammar_has_ended();
+    finished_ = finished_ || stopped_;
+  }
   if (d.repetition_penalty == 1) return;
   Tokens sorted = request.prompt;
   std::ranges::sort(sorted);
@@ -81,6 +91,39 @@ void Hypothesis::add_edits(std::vector<LogitEdit>& edits) const {
   merge_edits(edits, first);
 }
 
+void Hypothesis::fill_mask(std::span<uint32_t> mask) const {
+  const Decoding& d = request_->decoding;
+  std::ranges::fill(mask, UINT32_MAX);
+  if (grammar_) {
+    grammar_->fill_mask(mask);
+    // Such a token ends the output and adds no text, so it fits exactly where the output is valid.
+    for (const Tokens* ends : {&context_->end_tokens, &d.stop_token_ids}) {
+      for (const int32_t token : *ends) {
+        if (token >= 0 && token < context_->vocab && is_stop_token(token))
+          set_bit(mask, token, grammar_->complete());
+      }
+    }
+  }
+  if (d.allowed_tokens.empty()) return;
+  std::vector<uint32_t> listed(mask.size());
+  for (const int32_t token : d.allowed_tokens) set_bit(listed, token, true);
+  std::ranges::transform(mask, listed, mask.begin(), std::bit_and());
+}
+
+// With nothing left to write, a step for an end token would be wasted.
+bool Hypothesis::grammar_has_ended() const {
+  if (!grammar_ || !grammar_->complete()) return false;
+  std::vector<uint32_t> mask(mask_words(context_->vocab));
+  grammar_->fill_mask(mask);
+  return std::ranges::all_of(mask, [](uint32_t word) { return word == 0; });
+}
+
+bool Hypothesis::shows_in_text(int32_t token, bool ends_output) const {
+  const Decoding& d = request_->decoding;
+  if (context_->tokenizer == nullptr || (ends_output && !d.include_stop)) return false;
+  return !context_->tokenizer->is_special(token) || !d.skip_special_tokens.value_or(ends_output);
+}
+
 bool Hypothesis::is_stop_token(int32_t token) const {
   const Decoding& d = request_->decoding;
   return contains(d.stop_token_ids, token) || (!d.ignore_eos && contains(context_->end_tokens, token));
@@ -92,17 +135,20 @@ std::string Hypothesis::text_from(int64_t begin) const {
   return text;
 }
 
-// Cuts the text before the stop string that begins first, if there is one. The text before byte `unsearched`
+// Cuts the text at the stop string that begins first, if there is one. The text before byte `unsearched`
 // is known to hold none, though one may begin there.
 bool Hypothesis::cut_at_stop_string(int64_t unsearched) {
   int64_t cut = text_.size();
+  int64_t stop_length = 0;
   for (const std::string& stop : request_->decoding.stop) {
     const int64_t begin = std::max<int64_t>(0, unsearched - (std::ssize(stop) - 1));
     const size_t found = text_from(begin).find(stop);
-    if (found != std::string::npos) cut = std::min<int64_t>(cut, begin + found);
+    if (found == std::string::npos || begin + found >= cut) continue;
+    cut = begin + found;
+    stop_length = std::ssize(stop);
   }
   if (cut == text_.size()) return false;
-  text_.truncate(cut);
+  text_.truncate(request_->decoding.include_stop ? cut + stop_length : cut);
   return true;
 }
 
@@ -119,14 +165,16 @@ void Hypothesis::append(const Candidate& chosen, std::span<const Candidate> alte
 
   const bool end_token = is_stop_token(chosen.token);
   bool cut = false;
-  if (!end_token && context_->tokenizer != nullptr) {
+  if (shows_in_text(chosen.token, end_token)) {
     const int64_t searched = text_.size();
     std::string characters;
     utf8_.append(context_->tokenizer->bytes_of(chosen.token), characters);
     text_.append(characters);
     cut = length() >= d.min_tokens && cut_at_stop_string(searched);
   }
-  stopped_ = end_token || cut || (context_->rules != nullptr && context_->rules->stops(history_));
+  if (grammar_ && !end_token) grammar_->accept(chosen.token);
+  stopped_ = end_token || cut || grammar_has_ended() ||
+             (context_->rules != nullptr && context_->rules->stops(history_));
   finished_ = stopped_ || length() == d.max_tokens;
   if (finished_ && !cut) {
     std::string held_back;

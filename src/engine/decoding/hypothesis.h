@@ -5,6 +5,7 @@
 #include "core/shared_vector.h"
 #include "engine/decoding/ngram_index.h"
 #include "engine/decoding/request.h"
+#include "text/grammar/grammar.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
@@ -30,17 +31,22 @@ struct DecodingContext {
   int64_t vocab = 0;
   Tokens end_tokens;
   const Tokenizer* tokenizer = nullptr;
+  GrammarCache* grammars = nullptr;  // Null without a tokenizer.
   const ExtraRules* rules = nullptr;
 };
 
 // One continuation of a prompt as it grows: what may come next, and whether it has ended. Copies share the
-// request and the context, which must outlive them. A copy costs no more for a longer continuation.
+// request and the context, which must outlive them. Without a grammar, a copy costs no more for a longer
+// continuation.
 class Hypothesis {
  public:
   Hypothesis(const DecodingContext& context, const Request& request);
 
   // Adds the penalties, biases and bans for the next token.
   void add_edits(std::vector<LogitEdit>& edits) const;
+  // Whether a grammar or a list of tokens limits the next one. fill_mask() then says how.
+  bool has_mask() const { return grammar_ || !request_->decoding.allowed_tokens.empty(); }
+  void fill_mask(std::span<uint32_t> mask) const;  // This and the next may throw a GrammarError.
 
   void append(const Candidate& chosen, std::span<const Candidate> alternatives);
   bool finished() const { return finished_; }
@@ -57,6 +63,8 @@ class Hypothesis {
   };
 
   bool is_stop_token(int32_t token) const;
+  bool grammar_has_ended() const;
+  bool shows_in_text(int32_t token, bool ends_output) const;
   std::string text_from(int64_t begin) const;
   bool cut_at_stop_string(int64_t unsearched);
 
@@ -68,7 +76,8 @@ class Hypothesis {
   Utf8Stream utf8_;
   std::vector<Occurrences> seen_;     // Sorted by token. Kept only for penalties.
   std::optional<NgramIndex> ngrams_;  // Kept only for no_repeat_ngram_size.
-  bool stopped_ = false;              // By something other than max_tokens.
+  std::optional<GrammarMatcher> grammar_;
+  bool stopped_ = false;  // By something other than max_tokens.
   bool finished_ = false;
 };
 

@@ -37,7 +37,7 @@ void check_request(const Request& request, const RequestLimits& limits) {
   if (length + d.max_tokens > limits.max_length + (only_scored ? 1 : 0)) {
     fail("prompt has {} tokens{}; {} holds {}", length,
          length > limits.max_length ? "" : fmt::format(" and max_tokens is {}", d.max_tokens),
-         limits.cache_sets_length ? "the cache that fits in memory" : "this model", limits.max_length);
+         limits.length_set_by, limits.max_length);
   }
   if (const int64_t copies = d.sequences(); copies * length > kMostPromptCopies) {
     fail("the prompt's {} tokens times its {} samples or beams pass the limit of {}", length, copies,
@@ -45,6 +45,7 @@ void check_request(const Request& request, const RequestLimits& limits) {
   }
   check_tokens("prompt", request.prompt, limits.vocab);
   check_tokens("stop_token_ids", d.stop_token_ids, limits.vocab);
+  check_tokens("allowed_token_ids", d.allowed_tokens, limits.vocab);
   for (const Tokens& phrase : d.bad_phrases) {
     if (phrase.empty()) fail("bad_words has an empty entry; each needs at least one token");
     check_tokens("bad_words", phrase, limits.vocab);
@@ -53,6 +54,8 @@ void check_request(const Request& request, const RequestLimits& limits) {
   if (!d.stop.empty() && !limits.has_tokenizer) {
     fail("stop needs a tokenizer, and this model has none. Give --tokenizer, or use stop_token_ids");
   }
+  if (d.grammar.constrains() && !limits.has_tokenizer)
+    fail("structured output needs a tokenizer, and this model has none. Give --tokenizer");
 }
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/sampling.h"
+#include "text/grammar/spec.h"
 
 namespace lockstep {
 
@@ -38,10 +39,15 @@ struct Decoding {
   std::vector<TokenBias> logit_bias;  // Of distinct tokens.
   int64_t no_repeat_ngram_size = 0;
   std::vector<Tokens> bad_phrases;  // These may begin inside the prompt.
+  Tokens allowed_tokens;            // Empty for all.
+  GrammarSpec grammar;
 
   bool ignore_eos = false;
   Tokens stop_token_ids;
   std::vector<std::string> stop;  // Matched on the output's text.
+  bool include_stop = false;      // Whether the text keeps the stop string or token that ended it.
+  // Unset keeps special tokens in the text, but never one that ends it.
+  std::optional<bool> skip_special_tokens;
 
   int64_t beam_width = 1;
   float length_penalty = 1;
@@ -67,7 +73,7 @@ enum class FinishReason { Length, Stop };
 
 struct Completion {
   Tokens tokens;     // All that were generated, an end token included.
-  std::string text;  // Without the end token, and cut before a stop string. Empty without a tokenizer.
+  std::string text;  // By default without what ended it. Empty without a tokenizer.
   FinishReason finish_reason = FinishReason::Length;
   std::vector<ScoredToken> scores;  // One per token, if logprobs were asked for.
 };
@@ -84,7 +90,7 @@ uint64_t derive_seed(uint64_t job_seed, int64_t position);
 struct RequestLimits {
   int64_t vocab = 0;
   int64_t max_length = 0;
-  bool cache_sets_length = false;  // Memory, not the model, is what bounds max_length.
+  const char* length_set_by = "this model";  // For messages.
   bool has_tokenizer = false;
 };
 

@@ -40,7 +40,7 @@ std::vector<Candidate> sample(Backend& backend, const Matrix& logits, const Samp
 
 double try_sampling(const TrialSetting& setting) {
   const int64_t vocab = setting.workload.vocab;
-  const Workload workload{.limits = {.rows = 1, .runs = 1, .outputs = 1, .samples = 2, .positions = 2},
+  const Workload workload{.limits = {.rows = 1, .runs = 1, .outputs = 1, .samples = 3, .positions = 2},
                           .vocab = vocab};
   setting.gpu.prepare(workload);
   setting.cpu.prepare(workload);
@@ -58,6 +58,11 @@ double try_sampling(const TrialSetting& setting) {
   const Matrix on_cpu = upload(cpu_memory);
   const auto best = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
 
+  std::vector<uint32_t> mask(mask_words(vocab));
+  for (uint32_t& word : mask) word = random.below(int64_t{1} << 32);
+  mask[best / 32] &= ~(1U << best % 32);
+  mask[0] |= best == 0 ? 2 : 1;
+
   Comparison comparison(tolerance_for(DType::F32), setting.ranks);
   for (SampleRequest plain : kForms) {
     plain.seed = random.below(1 << 30);
@@ -65,7 +70,10 @@ double try_sampling(const TrialSetting& setting) {
     plain.alternatives = static_cast<int32_t>(std::min<int64_t>(plain.alternatives, vocab));
     SampleRequest edited = plain;
     edited.edit_count = plain.kind == SampleKind::Score ? 0 : 1;
-    const SampleBatch batch{{plain, edited}, {{.token = best, .penalty = 1.3F, .bias = -2.1F}}};
+    SampleRequest masked = edited;
+    masked.mask = plain.kind == SampleKind::Score ? kNoMask : 0;
+    masked.alternatives = 0;  // A tiny vocabulary may have too few tokens left.
+    const SampleBatch batch{{plain, edited, masked}, {{.token = best, .penalty = 1.3F, .bias = -2.1F}}, mask};
     const std::vector<Candidate> found = sample(setting.gpu, on_gpu, batch);
     const std::vector<Candidate> expected = sample(setting.cpu, on_cpu, batch);
     for (int64_t i = 0; i < std::ssize(expected); ++i) {

@@ -241,6 +241,7 @@ MemoryPlan agree_on_memory(World& world, RankLayout& layout, const ModelSource& 
   std::vector<int64_t> free(world.size());
   world.all().all_gather(&my_free, free.data(), sizeof(my_free));
   int64_t budget = usable_bytes(std::ranges::min(free), backend.info().capabilities);
+  budget = std::min(budget, static_cast<int64_t>(options.memory_share * std::ranges::min(free)));
   if (options.memory_limit > budget) {
     report(fmt::format(
         "--memory-limit is {}, but each rank can use only {}, which leaves a reserve of the {} free",

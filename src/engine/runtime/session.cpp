@@ -93,6 +93,7 @@ Session::Session(World& world, RunOptions options)
                      ? load_tokenizer(tokenizer_folder_, info().family)
                      : load_given_tokenizer(options_.tokenizer, tokenizer_folder_, source_->folder(), info());
   }
+  if (tokenizer_) grammars_ = std::make_unique<GrammarCache>(*tokenizer_, info().vocab);
   world.all().barrier("the other ranks to open the checkpoint");
   backend_ = open_device(world, options_, info().stored_dtype);
 }
@@ -107,7 +108,12 @@ const MemoryPlan& Session::memory_plan() {
 
 RequestLimits Session::request_limits() {
   const MemoryPlan& plan = memory_plan();
-  return {info().vocab, plan.max_length, plan.cache_sets_length, tokenizer_ != nullptr};
+  RequestLimits limits{
+      .vocab = info().vocab, .max_length = plan.max_length, .has_tokenizer = tokenizer_ != nullptr};
+  if (options_.user_set_max_length && plan.max_length == options_.max_length)
+    limits.length_set_by = "--max-model-len";
+  if (plan.cache_sets_length) limits.length_set_by = "the cache that fits in memory";
+  return limits;
 }
 
 void Session::load() {
@@ -136,7 +142,7 @@ void Session::load() {
 void Session::run(const std::function<void(Engine&)>& lead) {
   load();
   if (layout_.leads()) {
-    Engine engine(*runner_, plan_->scheduler, info(), request_limits(), tokenizer_.get());
+    Engine engine(*runner_, plan_->scheduler, info(), request_limits(), tokenizer_.get(), grammars_.get());
     lead(engine);
     while (!engine.idle()) engine.step();
     runner_->stop();

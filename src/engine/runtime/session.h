@@ -25,6 +25,7 @@ class Session {
   RankLayout& layout() { return layout_; }
   // Null without one, and on ranks that run no engine.
   const Tokenizer* tokenizer() const { return tokenizer_.get(); }
+  GrammarCache* grammars() { return grammars_.get(); }  // Null where the tokenizer is.
   const std::filesystem::path& tokenizer_folder() const { return tokenizer_folder_; }
 
   // The first call is collective: it makes the plan and prints it, or throws if the model cannot fit.
@@ -47,6 +48,7 @@ class Session {
   std::unique_ptr<ModelSource> source_;
   std::filesystem::path tokenizer_folder_;
   std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<GrammarCache> grammars_;
   std::unique_ptr<Backend> backend_;
   std::optional<MemoryPlan> plan_;
   std::unique_ptr<Runner> runner_;

@@ -175,7 +175,7 @@ class Summarizer {
       const int index = request_.token - p_.first_token;
       if (index >= 0 && index < row.count) count = put(0, row, {0, index}, 1);
     } else {
-      if (ranks || draws || request_.edit_count > 0) {
+      if (ranks || draws || request_.edit_count > 0 || request_.mask != kNoMask) {
         row = edited(ranks ? top.value : 0, ranks ? logf(exp_sum) : 0, draws ? request_.temperature : 1);
       }
       if (!draws) {
@@ -191,15 +191,22 @@ class Summarizer {
   }
 
  private:
+  __device__ __forceinline__ bool allows(int column) const {
+    const int token = p_.first_token + column;
+    return request_.mask == kNoMask || (p_.masks[request_.mask + token / 32] >> token % 32 & 1) != 0;
+  }
+
   // Fills this block's row of scratch with edit(logit - largest - log_sum) / temperature.
   __device__ __forceinline__ Row edited(float largest, float log_sum, float temperature) const {
     float* values = p_.scratch + int64_t{blockIdx.x} * logits_.count;
-    logits_.each([&](float logit, int i) { values[i] = (logit - largest - log_sum) / temperature; });
+    logits_.each([&](float logit, int i) {
+      values[i] = allows(i) ? (logit - largest - log_sum) / temperature : -kInfinity;
+    });
     __syncthreads();
     for (int e = thread_id(); e < request_.edit_count; e += thread_count()) {
       const LogitEdit edit = p_.edits[request_.first_edit + e];
       const int i = edit.token - p_.first_token;
-      if (i < 0 || i >= logits_.count) continue;
+      if (i < 0 || i >= logits_.count || !allows(i)) continue;
       const float value = logits_.values[i] - largest - log_sum;
       const float penalized = value < 0 ? value * edit.penalty : value / edit.penalty;
       values[i] = edit.bias == -kInfinity ? -kInfinity : (penalized + edit.bias) / temperature;

@@ -50,6 +50,7 @@ struct SummarizeParams {
   const SampleTask* tasks = nullptr;
   int32_t task_count = 0;
   const LogitEdit* edits = nullptr;
+  const uint32_t* masks = nullptr;  // Each spans the vocabulary, even if `logits` does not.
   Matrix logits;
   int32_t first_token = 0;  // The token id of column 0 of `logits`.
   // Whether `logits` spans the vocabulary. If not, no request may be a SampleKind::Rank, and a draw with any

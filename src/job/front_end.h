@@ -1,0 +1,17 @@
+#pragma once
+
+#include "engine/runtime/session.h"
+#include "protocol/request_parser.h"
+
+namespace lockstep {
+
+// What turns requests for a session's model into work for its engine. Making one is collective, since it
+// needs the memory plan, but only rank 0 uses it.
+struct FrontEnd {
+  FrontEnd(Session& session, const FieldDefaults& defaults, const ChatOptions& options, bool plain_text);
+
+  ChatModel chat;
+  RequestParser parser;
+};
+
+}  // namespace lockstep

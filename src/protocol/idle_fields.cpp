@@ -1,0 +1,56 @@
+#include "protocol/idle_fields.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+
+namespace lockstep {
+namespace {
+
+const std::set<std::string> kHarmless = {"cache_salt",
+                                         "metadata",
+                                         "prediction",
+                                         "priority",
+                                         "prompt_cache_key",
+                                         "prompt_cache_options",
+                                         "prompt_cache_retention",
+                                         "request_id",
+                                         "return_token_ids",
+                                         "safety_identifier",
+                                         "service_tier",
+                                         "store",
+                                         "user"};
+
+struct Unsupported {
+  const char* idle_value;  // As compact JSON. null always asks for nothing too.
+  const char* expected;
+};
+
+const std::map<std::string, Unsupported> kUnsupported = {
+    {"audio", {"null", "null, since only text is generated"}},
+    {"chat_template",
+     {"null", "null, since a request's text is never run as a template (--chat-template names one)"}},
+    {"function_call", {"null", "null (tool_choice has replaced it)"}},
+    {"functions", {"[]", "null (tools has replaced it)"}},
+    {"modalities", {R"(["text"])", R"(["text"])"}},
+    {"moderation", {"null", "null"}},
+    {"stream", {"false", "false"}},
+    {"stream_options", {"null", "null"}},
+    {"suffix", {R"("")", "null or empty"}},
+    {"verbosity", {R"("medium")", R"(null or "medium")"}},
+    {"web_search_options", {"null", "null"}},
+};
+
+}  // namespace
+
+bool is_idle_field(const std::string& name, const OrderedJson& value) {
+  const auto found = kUnsupported.find(name);
+  if (found == kUnsupported.end()) return kHarmless.contains(name);
+  if (!value.is_null() && json_text(value) != found->second.idle_value)
+    fail("{} must be {}, found {}", name, found->second.expected, describe(value));
+  return true;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,77 @@
+#include "text/grammar/ebnf.h"
+
+#include <fmt/format.h>
+
+#include "core/error.h"
+
+namespace lockstep::grammar {
+namespace {
+
+constexpr size_t kLongestRules = 1 << 20;
+
+std::string class_member(char32_t character) {
+  const auto code = static_cast<uint32_t>(character);
+  if (code < 0x80 && std::isalnum(static_cast<int>(code)) != 0) return {static_cast<char>(code)};
+  return code < 0x10000 ? fmt::format("\\u{:04x}", code) : fmt::format("\\U{:08x}", code);
+}
+
+}  // namespace
+
+std::string string_literal(std::string_view text) {
+  std::string written = "\"";
+  for (const char byte : text) {
+    if (byte == '"' || byte == '\\') written += '\\';
+    written += static_cast<unsigned char>(byte) < ' ' ? class_member(byte) : std::string{byte};
+  }
+  return written + '"';
+}
+
+std::string character_class(const CharSet& characters) {
+  std::string written = "[";
+  for (const auto [first, last] : characters.ranges())
+    written += first == last ? class_member(first) : class_member(first) + "-" + class_member(last);
+  return written + "]";
+}
+
+std::string repeated(const std::string& item, int64_t least, int64_t most) {
+  if (most == 0) return R"("")";
+  if (most != kUnbounded) return fmt::format("{}{{{},{}}}", item, least, most);
+  return least == 0 ? item + "*" : fmt::format("{}{{{},}}", item, least);
+}
+
+Expression any_of(const std::vector<Expression>& options) {
+  std::vector<std::string_view> possible;
+  for (const Expression& option : options) {
+    if (option) possible.emplace_back(*option);
+  }
+  if (possible.empty()) return std::nullopt;
+  return fmt::format("({})", fmt::join(possible, " | "));
+}
+
+void Rules::define(const std::string& name, const std::string& body) {
+  text_ += name + " ::= " + body + "\n";
+  if (text_.size() > kLongestRules) fail("its grammar passes the limit of {} MiB", kLongestRules >> 20);
+}
+
+std::string Rules::add(const std::string& body) {
+  const auto [entry, is_new] = names_.try_emplace(body);
+  if (is_new) define(entry->second = reserve(), body);
+  return entry->second;
+}
+
+Expression Rules::add(const Automaton& automaton, const std::function<std::string(const CharSet&)>& spell,
+                      const std::string& ending) {
+  if (automaton.empty()) return std::nullopt;
+  std::vector<std::string> names(automaton.size());
+  for (std::string& name : names) name = reserve();
+  for (size_t state = 0; state < automaton.size(); ++state) {
+    std::vector<std::string> options;
+    if (automaton[state].accepts) options.push_back(ending);
+    for (const auto& [target, characters] : automaton[state].edges)
+      options.push_back(spell(characters) + " " + names[target]);
+    define(names[state], fmt::format("{}", fmt::join(options, " | ")));
+  }
+  return names[0];
+}
+
+}  // namespace lockstep::grammar

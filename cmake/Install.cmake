@@ -12,6 +12,7 @@ install(DIRECTORY include/ DESTINATION include)
 install(DIRECTORY configs DESTINATION share/lockstep)
 install(DIRECTORY docs examples/library DESTINATION share/doc/lockstep)
 install(FILES LICENSE DESTINATION share/doc/lockstep)
+install(FILES ${XGRAMMAR_DIR}/LICENSE ${XGRAMMAR_DIR}/NOTICE DESTINATION share/doc/lockstep/xgrammar)
 
 install(EXPORT lockstep NAMESPACE lockstep:: FILE lockstepConfig.cmake DESTINATION lib/cmake/lockstep)
 write_basic_package_version_file(lockstepConfigVersion.cmake COMPATIBILITY SameMinorVersion)
@@ -23,6 +24,7 @@ set(CPACK_PACKAGE_FILE_NAME lockstep-${PROJECT_VERSION}-linux-${CMAKE_SYSTEM_PRO
 set(CPACK_STRIP_FILES ON)
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS python3-jinja2)  # Only chats need it.
 set(CPACK_PROJECT_CONFIG_FILE ${PROJECT_SOURCE_DIR}/cmake/DebianDepends.cmake)
 set(CPACK_LOCKSTEP_PROGRAM ${PROJECT_BINARY_DIR}/bin/lockstep)
 include(CPack)

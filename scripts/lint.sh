@@ -12,7 +12,7 @@ files() { git ls-files -z --cached --others --exclude-standard -- "$@"; }
 files '*.cpp' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format-19 --dry-run --Werror
 ruff check .
 ruff format --check .
-mypy python scripts
+mypy python scripts src/text/chat
 python scripts/check_includes.py
 # The kernels are checked as their host build compiles them, since clang-tidy cannot read nvcc's flags.
 python scripts/tidy.py build

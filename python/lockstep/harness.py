@@ -120,7 +120,9 @@ class LockstepLM(TemplateLM):
         """Part of the key under which the harness caches requests."""
         return str(self.tokenizer.name_or_path).replace("/", "__")
 
-    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
         """The harness joins this text with its own, so it comes from the tokenizer, as for the `hf` model."""
         if not self.tokenizer.chat_template:
             raise LockstepError("this model has no chat template; leave out --apply_chat_template")

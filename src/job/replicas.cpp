@@ -18,7 +18,7 @@ LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding)
 LOCKSTEP_WIRE_FIELDS(PromptLabel, length, tokens, text)
 LOCKSTEP_WIRE_FIELDS(ReplyForm, reasoning, tool_use, tool_names, several_calls, constrained, continues)
 LOCKSTEP_WIRE_FIELDS(Label, position, line, custom_id, enveloped, model, prompts, logprobs, prompt_logprobs,
-                     echo, skips_special, reply, warning, error)
+                     echo, shows_prompt_ids, skips_special, reply, warning, error)
 LOCKSTEP_WIRE_FIELDS(ParsedLine, label, requests)
 LOCKSTEP_WIRE_FIELDS(ResultLine, position, text, failed, prompt_tokens, completion_tokens)
 

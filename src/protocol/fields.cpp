@@ -180,6 +180,7 @@ std::span<const Field> request_fields() {
          fields.decoding.prompt_logprobs = alternative_count(value);
        }},
       truth_field("echo", &Fields::echo, "Put the prompt before the text"),
+      truth_field("return_token_ids", &Fields::return_token_ids, "Report the prompt's token ids too"),
       truth_field("add_special_tokens", &Fields::add_special_tokens,
                   "false leaves out what the tokenizer puts around a text, such as BOS"),
       {"response_format", Object, "OpenAI's, as in '{\"type\": \"json_object\"}'", set_response_format},

@@ -31,6 +31,7 @@ struct Fields {
   std::vector<std::string> bad_words;  // Those given as text.
   bool echo = false;
   bool add_special_tokens = true;
+  bool return_token_ids = false;
   bool has_seed = false;
   bool has_max_tokens = false;
   bool use_beam_search = false;

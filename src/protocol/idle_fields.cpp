@@ -17,7 +17,7 @@ const std::set<std::string> kHarmless = {"cache_salt",
                                          "prompt_cache_options",
                                          "prompt_cache_retention",
                                          "request_id",
-                                         "return_token_ids",
+
                                          "safety_identifier",
                                          "service_tier",
                                          "store",

@@ -6,10 +6,9 @@ namespace lockstep {
 
 // What a result line shows of one prompt.
 struct PromptLabel {
-  int64_t length = 0;  // In tokens.
-  // Only with `echo`.
-  Tokens tokens;
-  std::optional<std::string> text;  // None for a prompt that came as ids.
+  int64_t length = 0;               // In tokens.
+  Tokens tokens;                    // Only with `echo` or `return_token_ids`.
+  std::optional<std::string> text;  // Only with `echo`, and not for a prompt that came as ids.
 };
 
 // What a result line needs besides the engine's Results.
@@ -23,6 +22,7 @@ struct Label {
   std::optional<int64_t> logprobs;
   std::optional<int64_t> prompt_logprobs;
   bool echo = false;
+  bool shows_prompt_ids = false;
   bool skips_special = false;      // Whether the texts leave special tokens out.
   std::optional<ReplyForm> reply;  // Only for a chat.
   std::string warning;             // Names the settings that had no effect.

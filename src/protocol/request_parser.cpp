@@ -159,7 +159,7 @@ void RequestParser::add_prompt(const OrderedJson& prompt, const Fields& fields, 
   if (fields.echo && (prompt.is_string() || prompt.empty())) shown.text = prompt.is_string() ? prompt : "";
   if (request.prompt.empty() && model_.start_token) request.prompt = {*model_.start_token};
   shown.length = std::ssize(request.prompt);
-  if (fields.echo) shown.tokens = request.prompt;
+  if (fields.echo || fields.return_token_ids) shown.tokens = request.prompt;
 
   if (!fields.has_seed && !parsed.requests.empty())
     request.decoding.seed = derive_seed(fields.decoding.seed, std::ssize(parsed.requests));
@@ -178,7 +178,7 @@ void RequestParser::add_chat(const OrderedJson& messages, Fields& fields, Parsed
   Label& label = parsed.label;
   ChatPrompt prompt = model_.chat->prompt(messages, fields);
   label.reply = std::move(prompt.reply);
-  label.prompts.push_back({.length = std::ssize(prompt.tokens)});
+  label.prompts.push_back({std::ssize(prompt.tokens), fields.return_token_ids ? prompt.tokens : Tokens()});
   add_warning(prompt.warning, label);
   if (Decoding& d = fields.decoding; !fields.has_max_tokens) {
     const double fixed = result_bytes(label, d.n, 0);
@@ -213,6 +213,7 @@ void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) cons
   Label& label = parsed.label;
   if (const OrderedJson model = body.value("model", OrderedJson()); model.is_string()) label.model = model;
   label.echo = fields.echo;
+  label.shows_prompt_ids = fields.return_token_ids;
   label.skips_special = decoding.skip_special_tokens == true;
   label.logprobs = decoding.logprobs;
   label.prompt_logprobs = decoding.prompt_logprobs;

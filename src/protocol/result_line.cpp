@@ -82,6 +82,7 @@ class Formatter {
     choice["index"] = index;
     // OpenAI's type has no null.
     choice["text"] = tokenizer_ || label_.enveloped ? OrderedJson(text) : OrderedJson();
+    if (label_.shows_prompt_ids) choice["prompt_token_ids"] = prompt.tokens;
     choice["token_ids"] = completion.tokens;
     choice["finish_reason"] = name_of(completion.finish_reason);
     choice["logprobs"] = logprobs_.of_completion(echoed, result, completion, text);
@@ -123,6 +124,7 @@ class Formatter {
                          : choice_of(choices.size(), label_.prompts[prompt], results_[prompt], completion));
     }
     if (results_.size() == 1) logprobs_.add_prompt_logprobs(results_[0], body);
+    if (label_.reply && label_.shows_prompt_ids) body["prompt_token_ids"] = label_.prompts[0].tokens;
     body["usage"] = {{"prompt_tokens", counts.prompt_tokens},
                      {"completion_tokens", counts.completion_tokens}};
     if (label_.enveloped) body["usage"]["total_tokens"] = counts.prompt_tokens + counts.completion_tokens;

@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 import pytest
-from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, run
+from chat_models import EOS, ids_of, make_tokenizer, template, user, write_model
+from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate, run
 from lm_eval.api.instance import Instance
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 sys.path.insert(0, str(ROOT / "python"))
+from lockstep import LockstepWarning  # noqa: E402
 from lockstep.harness import LockstepLM  # noqa: E402
 
 CASES = expected("gpt2")["cases"]
@@ -118,27 +120,87 @@ def test_add_bos_token_puts_the_start_token_first(source):
     assert model.tok_encode("tide") == model.tok_encode(END + "tide") == [0, *tide]
 
 
-def test_the_command_takes_the_hf_models_arguments(tmp_path, shards):
-    (tmp_path / "texts.jsonl").write_text(json.dumps({"text": "tide " * 50}) + "\n")
-    task = {
-        "task": "tides",
-        "dataset_path": "json",
-        "dataset_kwargs": {"data_files": {"test": str(tmp_path / "texts.jsonl")}},
-        "test_split": "test",
-        "output_type": "loglikelihood_rolling",
-        "doc_to_text": "",
-        "doc_to_target": "text",
-    }
+def run_command(tmp_path, task, documents, *flags):
+    (tmp_path / "texts.jsonl").write_text("".join(json.dumps(document) + "\n" for document in documents))
+    files = {"data_files": {"test": str(tmp_path / "texts.jsonl")}}
+    task = {"task": "tides", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test", **task}
     (tmp_path / "tides.yaml").write_text(json.dumps(task))
-    arguments = f"pretrained={shards},dtype=float16,revision=main,add_bos_token=False,verbose=True"
     done = subprocess.run(
-        [sys.executable, "-m", "lockstep.harness", "--model", "lockstep", "--model_args", arguments]
-        + ["--tasks", str(tmp_path / "tides.yaml"), "--device", "cpu", "--trust_remote_code"],
+        [sys.executable, "-m", "lockstep.harness", "--model", "lockstep", "--device", "cpu"]
+        + ["--tasks", str(tmp_path / "tides.yaml"), *map(str, flags)],
         env={**os.environ, "PYTHONPATH": str(ROOT / "python"), "HF_HOME": str(tmp_path / "cache")},
         capture_output=True,
         text=True,
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_the_command_takes_the_hf_models_arguments(tmp_path, shards):
+    task = {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}
+    arguments = f"pretrained={shards},dtype=float16,revision=main,add_bos_token=False,verbose=True"
+    done = run_command(
+        tmp_path, task, [{"text": "tide " * 50}], "--model_args", arguments, "--trust_remote_code"
+    )
     assert "byte_perplexity" in done.stdout
     assert "in fp16" in done.stderr
+
+
+def test_the_command_applies_the_chat_template(tmp_path):
+    tokenizer = make_tokenizer()
+    model = write_model(tmp_path / "m", tokenizer, template("brackets"))
+    task = {
+        "output_type": "multiple_choice",
+        "doc_to_text": "q",
+        "doc_to_choice": ["ebb", "flow"],
+        "doc_to_target": 0,
+    }
+    flags = [
+        "--apply_chat_template",
+        "--system_instruction",
+        "Be brief.",
+        "--log_samples",
+        "--output_path",
+        tmp_path,
+    ]
+    run_command(
+        tmp_path, task, [{"q": "Tides?"}], "--model_args", f"pretrained={model},dtype=float32", *flags
+    )
+    [samples] = tmp_path.glob("*/samples_tides_*.jsonl")
+    scores = [float(score) for score, _ in json.loads(samples.read_text())["filtered_resps"]]
+
+    chat = {
+        "messages": [{"role": "system", "content": "Be brief."}, user("Tides?")],
+        "return_token_ids": True,
+    }
+    prompt = generate(model, [chat], "--max-tokens", 0)[0]["prompt_token_ids"]
+    answers = [{"prompt": prompt + ids_of(tokenizer, answer)} for answer in task["doc_to_choice"]]
+    results = generate(model, answers, "--max-tokens", 0, "--prompt-logprobs", 0)
+    assert scores == pytest.approx([sum(result["prompt_logprobs"][len(prompt) :]) for result in results])
+
+
+def test_generating_after_the_chat_template_equals_a_chat(tmp_path):
+    folder = write_model(tmp_path / "m", make_tokenizer(), template("thinking"))
+    model = model_of(folder, enable_thinking=False, add_bos_token=False)
+    context = model.apply_chat_template([user("Tides?")])
+    assert context.endswith(f"Tides?{EOS}\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+    chat = {"messages": [user("Tides?")], "chat_template_kwargs": {"enable_thinking": False}}
+    [result] = generate(folder, [chat], "--max-tokens", 9, "--temperature", 0)
+    assert model.generate_until(requests((context, {"max_gen_toks": 9}))) == [
+        result["choices"][0]["message"]["content"]
+    ]
+    begun = [user("Tides?"), {"role": "assistant", "content": "Because"}]
+    assert model.apply_chat_template(begun, add_generation_prompt=False).endswith("assistant\nBecause")
+
+
+def test_a_template_that_refuses_a_system_message_or_is_missing(tmp_path, source):
+    refusing = "{{ raise_exception('no') if messages[0].role == 'system' else messages[0].content }}"
+    messages = [{"role": "system", "content": "Be brief."}, user("Tides?")]
+    with pytest.warns(LockstepWarning, match="refuses a system message"):
+        assert (
+            model_of(write_model(tmp_path / "m", make_tokenizer(), refusing)).apply_chat_template(messages)
+            == "Tides?"
+        )
+    with pytest.raises(RuntimeError, match="has no chat template"):
+        model_of(source).apply_chat_template(messages)

@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from chat_models import CLOCK, make_tokenizer, template, user, write_model
 from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate
 from transformers import AutoTokenizer
 
@@ -136,8 +137,6 @@ def test_a_missing_program_is_named(monkeypatch, tmp_path):
 
 
 def chat_model(tmp_path, template):
-    for package in ("huggingface_hub", "jinja2", "tokenizers"):
-        pytest.importorskip(package)
     model = shutil.copytree(GPTJ, tmp_path / "chat")
     config = {"chat_template": template, "bos_token": {"content": "<|endoftext|>"}}
     (model / "tokenizer_config.json").write_text(json.dumps(config))
@@ -170,22 +169,21 @@ def test_a_chat_template_that_cannot_be_used_says_why(tmp_path, template, messag
         pipe([{"role": "user", "content": "Tides?"}])
 
 
-def test_chat_reads_the_tokenizers_files_as_transformers_does(tmp_path):
-    model = shutil.copytree(FIXTURES / "gptj", tmp_path / "model")
-    template = (
-        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{{ eos_token }}{% endfor %}"
-    )
-    (model / "tokenizer_config.json").write_text(
-        json.dumps({"chat_template": template, "add_prefix_space": True})
-    )
-    (model / "special_tokens_map.json").write_text('{"eos_token": "an"}')
-    messages = [{"role": "user", "content": "the rank"}]
-    wanted = AutoTokenizer.from_pretrained(model).apply_chat_template(messages)["input_ids"]
-    with pipeline(model, device="cpu") as pipe:
-        chat, numbers = pipe.generate(
-            [{"prompt": prompt, "prompt_logprobs": 0} for prompt in (messages, wanted)]
+def test_chat_fields_work_in_a_call_and_as_defaults(tmp_path):
+    model = write_model(tmp_path / "m", make_tokenizer(), template("thinking"), positions=400)
+    chat, plain = [user("Tides?")], {"chat_template_kwargs": {"enable_thinking": False}}
+    choice = {"structured_outputs": {"choice": ["ebb"]}}
+    with pipeline(model, device="cpu", add_special_tokens=True, **plain, **choice) as pipe:
+        assert pipe([chat, "a"]) == ["ebb", "ebb"]
+        assert pipe(chat, structured_outputs={"regex": "flow"}) == "flow"
+        assert pipe(chat, tools=[CLOCK], tool_choice=CLOCK) == ""
+        [result] = pipe.generate(
+            [{"messages": chat, "response_format": {"type": "text"}, "ignore_eos": True}]
         )
-    assert chat["prompt_logprobs"] == numbers["prompt_logprobs"]
+    prompt = AutoTokenizer.from_pretrained(model).apply_chat_template(
+        chat, add_generation_prompt=True, enable_thinking=False
+    )["input_ids"]
+    assert result["usage"] == {"prompt_tokens": len(prompt), "completion_tokens": 400 - len(prompt)}
 
 
 @pytest.mark.parametrize("add", [False, True])

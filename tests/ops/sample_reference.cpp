@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <bitset>
 #include <cmath>
 #include <numeric>
 
@@ -29,6 +30,9 @@ Row edited(Row row, const SampleBatch& batch, const SampleRequest& request) {
     const LogitEdit& edit = batch.edits[request.first_edit + i];
     double& value = row[edit.token];
     value = (value < 0 ? value * edit.penalty : value / edit.penalty) + edit.bias;
+  }
+  for (size_t token = 0; request.mask != kNoMask && token < row.size(); ++token) {
+    if (!std::bitset<32>(batch.masks[request.mask + token / 32])[token % 32]) row[token] = -INFINITY;
   }
   return row;
 }
@@ -132,6 +136,15 @@ void add_request(SampleBatch& batch, SampleRequest request, const std::vector<Lo
   request.edit_count = static_cast<int32_t>(edits.size());
   batch.requests.push_back(request);
   batch.edits.insert(batch.edits.end(), edits.begin(), edits.end());
+}
+
+void mask_last_request(SampleBatch& batch, Random& random, int64_t vocab, int64_t allowed) {
+  const size_t first = batch.masks.size();
+  batch.requests.back().mask = static_cast<int32_t>(first);
+  batch.masks.resize(first + mask_words(vocab));
+  const std::vector<int32_t> tokens = random.permutation(vocab);
+  for (int64_t i = 0; i < std::min(allowed, vocab); ++i)
+    batch.masks[first + tokens[i] / 32] |= 1U << tokens[i] % 32;
 }
 
 std::vector<LogitEdit> random_edits(Random& random, int64_t vocab, int64_t count) {

@@ -10,6 +10,8 @@ Values grid_logits(Random& random, int64_t rows, int64_t vocab, double bound, do
 
 // Appends a request with its edits.
 void add_request(SampleBatch& batch, SampleRequest request, const std::vector<LogitEdit>& edits = {});
+// Leaves it that many tokens, chosen at random.
+void mask_last_request(SampleBatch& batch, Random& random, int64_t vocab, int64_t allowed);
 std::vector<LogitEdit> random_edits(Random& random, int64_t vocab, int64_t count);
 
 // Judges `results` by backend/request.h, in double precision. Empty if all is well.

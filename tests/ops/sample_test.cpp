@@ -41,7 +41,7 @@ SampleResults checked_sample(const Target& target, const Values& logits, const S
   return results;
 }
 
-// Each kind and filter in turn, with and without edits and alternatives.
+// Each kind and filter in turn, with and without edits, masks and alternatives.
 SampleBatch mixed_requests(Random& random, const Values& logits, int count) {
   constexpr SampleRequest kForms[] = {{},
                                       {.temperature = 1},
@@ -70,6 +70,9 @@ SampleBatch mixed_requests(Random& random, const Values& logits, int count) {
     request.alternatives = static_cast<int32_t>(std::min(alternatives, logits.cols));
     const bool edit = i % 2 == 0 && request.kind != SampleKind::Score;
     add_request(batch, request, random_edits(random, logits.cols, edit ? 1 + logits.cols / (2 + i) : 0));
+    const int64_t allowed[] = {logits.cols / 2, 7, logits.cols - 3, 1, 0};
+    if (i % 3 != 2 && i % 7 > 1 && request.kind != SampleKind::Score)
+      mask_last_request(batch, random, logits.cols, allowed[i % 5]);
   }
   return batch;
 }

@@ -16,10 +16,7 @@ bool contains(const Tokens& tokens, int32_t token) {
 
 LogitEdit ban(int32_t token) { return {token, 1, -INFINITY}; }
 
-void set_bit(std::span<uint32_t> mask, int32_t token, bool value) {
-  uint32_t& word = mask[token / 32];
-  word = (word & ~(1U << token % 32)) | uint32_t{value} << token % 32;
-}
+void allow(int32_t token, std::span<uint32_t> mask) { mask[token / 32] |= 1U << token % 32; }
 
 // Leaves one edit per token from `first` on, in ascending order.
 void merge_edits(std::vector<LogitEdit>& edits, size_t first) {
@@ -96,17 +93,15 @@ void Hypothesis::fill_mask(std::span<uint32_t> mask) const {
   std::ranges::fill(mask, UINT32_MAX);
   if (grammar_) {
     grammar_->fill_mask(mask);
-    // Such a token ends the output and adds no text, so it fits exactly where the output is valid.
     for (const Tokens* ends : {&context_->end_tokens, &d.stop_token_ids}) {
       for (const int32_t token : *ends) {
-        if (token >= 0 && token < context_->vocab && is_stop_token(token))
-          set_bit(mask, token, grammar_->complete());
+        if (token >= 0 && token < context_->vocab && is_stop_token(token)) allow(token, mask);
       }
     }
   }
   if (d.allowed_tokens.empty()) return;
   std::vector<uint32_t> listed(mask.size());
-  for (const int32_t token : d.allowed_tokens) set_bit(listed, token, true);
+  for (const int32_t token : d.allowed_tokens) allow(token, listed);
   std::ranges::transform(mask, listed, mask.begin(), std::bit_and());
 }
 
@@ -124,7 +119,9 @@ bool Hypothesis::shows_in_text(int32_t token, bool ends_output) const {
   return !context_->tokenizer->is_special(token) || !d.skip_special_tokens.value_or(ends_output);
 }
 
+// Until a grammar is complete, such a token is ordinary text, so that the output cannot end invalid.
 bool Hypothesis::is_stop_token(int32_t token) const {
+  if (grammar_ && !grammar_->complete()) return false;
   const Decoding& d = request_->decoding;
   return contains(d.stop_token_ids, token) || (!d.ignore_eos && contains(context_->end_tokens, token));
 }

@@ -16,10 +16,11 @@ constexpr long double kLargestInteger = INT64_MAX - 1;
 constexpr long double kLargestDecimal = 1e15L;
 constexpr int64_t kLargestStep = 1000;
 
+// XGrammar's regex for a range without bounds allows leading zeros, and that for an empty one the empty text.
 Automaton matching(Languages& languages, const std::string& regex) {
-  const Language negative_zero = parse_regex(languages, R"(-0(\.0*)?|)", RegexMatch::Whole);
-  return languages.automaton(
-      languages.both({parse_regex(languages, regex, RegexMatch::Whole), languages.all_but(negative_zero)}));
+  const Language number =
+      parse_regex(languages, R"((?!-0(\.0*)?$)-?(0|[1-9]\d*)(\.\d+)?)", RegexMatch::Whole);
+  return languages.automaton(languages.both({parse_regex(languages, regex, RegexMatch::Whole), number}));
 }
 
 // The multiples of `step` among an automaton's integers. Each new state is an old one and a remainder.

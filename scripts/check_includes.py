@@ -34,7 +34,7 @@ PLACE_OF = {
 CONFINED = {
     r"mpi\.h": "src/parallel/",
     r"(cuda\w*|cublas\w*|nccl|nvtx3/\w+)\.h|backend/cuda/.*": "src/backend/cuda/",
-    r"xgrammar/.*|json_schema_converter\.h": "src/text/grammar/",
+    r"xgrammar/.*|json_schema_converter\.h|support/.*": "src/text/grammar/",
     r"backend/cpu/(?!cpu_backend\.h).*": "src/backend/cpu/",
 }
 

@@ -16,7 +16,7 @@ add_library(xgrammar STATIC ${sources})
 target_include_directories(xgrammar SYSTEM PUBLIC ${XGRAMMAR_DIR}/include ${XGRAMMAR_DIR}/3rdparty/dlpack/include
                                                   ${XGRAMMAR_DIR}/3rdparty/picojson
                                            INTERFACE ${XGRAMMAR_DIR}/cpp)
-target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
+target_compile_definitions(xgrammar PUBLIC XGRAMMAR_LOG_CUSTOMIZE=1 XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0)
 target_link_libraries(xgrammar PRIVATE Threads::Threads)
 
 # The same flags under every preset, so that ccache compiles it once for all of them.

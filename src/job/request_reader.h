@@ -9,7 +9,8 @@
 
 namespace lockstep {
 
-// Reads, parses and tokenizes a bounded way ahead of the engine, on a thread of its own.
+// Reads, parses and tokenizes a bounded way ahead of the engine, on a thread of its own. From the first chat
+// on there are several, so that some tokenize while one waits for the template's process.
 class RequestReader {
  public:
   // Passes over the positions that are true in `answered`, which may be shorter than the input.
@@ -21,21 +22,33 @@ class RequestReader {
   bool exhausted() const { return exhausted_; }
 
  private:
-  void read(const RequestParser& parser);
+  // A request's place in the order, which it takes before it is parsed.
+  struct Place {
+    size_t line_bytes = 0;
+    std::optional<ParsedLine> parsed;
+  };
+
+  void start_thread();  // With mutex_ held.
+  void read();
+  Place* claim_next(std::optional<InputLine>& request);  // Null at the end.
 
   JobInput& input_;
+  const RequestParser& parser_;
   const std::vector<bool> answered_;
   std::deque<ParsedLine> taken_;  // The engine's thread takes all that are ready at once, so it seldom locks.
   bool exhausted_ = false;
 
-  std::mutex mutex_;
+  std::mutex reading_;  // Held from reading a line until it has its place.
+  bool input_ended_ = false;
+
+  std::mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
-  std::deque<ParsedLine> ready_;
-  size_t ready_bytes_ = 0;
-  bool ended_ = false;
+  std::deque<Place> places_;
+  size_t bytes_ = 0;  // Of their lines.
+  int running_ = 0;   // Threads.
   bool closing_ = false;
   std::exception_ptr failure_;
-  std::thread thread_;
+  std::vector<std::thread> threads_;
 };
 
 }  // namespace lockstep

@@ -8,11 +8,12 @@ lockstep_library(text
   PRIVATE PkgConfig::PCRE2 PkgConfig::UTF8PROC PkgConfig::SENTENCEPIECE)
 
 lockstep_library(grammar
-  SOURCES grammar/char_set.cpp grammar/ebnf.cpp grammar/formats.cpp grammar/grammar.cpp grammar/json_syntax.cpp
+  SOURCES grammar/alphabet.cpp grammar/char_set.cpp grammar/ebnf.cpp grammar/formats.cpp grammar/grammar.cpp grammar/json_syntax.cpp
     grammar/languages.cpp grammar/numbers.cpp grammar/one_of.cpp grammar/regex.cpp grammar/schema.cpp
-    grammar/schema_rules.cpp grammar/translate.cpp
+    grammar/schema_rules.cpp grammar/translate.cpp grammar/xgrammar_log.cpp
   PUBLIC lockstep_text
   PRIVATE xgrammar PkgConfig::UTF8PROC)
+target_link_libraries(xgrammar INTERFACE lockstep_grammar)  # It calls back into xgrammar_log.cpp.
 
 lockstep_library(chat SOURCES chat/chat_template.cpp chat/renderer.cpp PUBLIC lockstep_text)
 embed_python(lockstep_chat ${CMAKE_CURRENT_SOURCE_DIR}/chat/render.py kRenderProgram text/chat/render_program.h)

@@ -179,6 +179,10 @@ ATTEMPTS = [
         ['{"a": true, "ab": 1}', '{"a": true, "a": 1}', '{"a": true, "\\u0061": 1}'],
     ),
     (string(minLength=2, maxLength=3), ['"é\\n\\""', '"\\ud83d\\ude42"', '"🙂🙂🙂"', '"abcd"', '"a\tb"']),
+    (
+        string(minLength=2, maxLength=2),
+        ['"\\u00e9\\\\"', '"\\u00e9"', '"a\\x"', '"\\n\\n\\n"', '"a\\"', '"a\\u00"'],
+    ),
     (string(pattern="\\S"), ['"two words"', '" "']),
     (string(pattern="^https://"), ['"https://a.b/c"', '"http://a"']),
     (string(format="date"), ['"2024-02-29"', '"2000-02-29"', '"1900-02-29"', '"2023-04-31"', '"1999-12-31"']),
@@ -215,6 +219,20 @@ def test_a_model_may_write_what_is_valid_and_nothing_else(tmp_path):
     )
     written = [(text, finished(result) == [text]) for (_, text), result in zip(cases, results, strict=True)]
     assert written == [(text, is_valid(text, schema)) for schema, text in cases]
+
+
+def test_bytes_never_add_up_to_a_surrogate(tmp_path):
+    tokenizer = make_tokenizer("llama2")
+    surrogate = [tokenizer.token_to_id(f"<0x{byte}>") for byte in ("22", "ED", "A0", "80", "22")]
+    model = write_model(tmp_path / "m", tokenizer, script=[0, *surrogate])
+    requests = [
+        asking("json", string(maxLength=1)),
+        asking("json", string()),
+        asking("grammar", "root ::= [^a]{3}"),
+    ]
+    for result in generate(model, requests, "--temperature", 0):
+        assert ids(result)[0][:2] == surrogate[:2]
+        assert ids(result)[0][2] != surrogate[2]
 
 
 def test_white_space_is_bounded(model):
@@ -274,6 +292,7 @@ def test_what_cannot_be_enforced_fails_its_own_request_by_name(model):
         "a word boundary, which cannot": asking("regex", r"\ba"),
         "a ( that is never closed": asking("regex", "(a"),
         "more than 4096 states": asking("regex", "[ab]*a[ab]{30}"),
+        "Lookahead assertion is not supported": asking("grammar", 'root ::= Regex("(?!a).")'),
         'Rule "b" is not defined': asking("grammar", "root ::= b"),
         "choice must be a list of at least one text": asking("choice", []),
         '"whitespace_pattern", which is not supported': asking("whitespace_pattern", " "),

@@ -9,7 +9,9 @@
 #include <mutex>
 
 #include "core/error.h"
+#include "text/grammar/alphabet.h"
 #include "text/grammar/translate.h"
+#include "text/grammar/xgrammar_log.h"
 
 namespace lockstep {
 namespace {
@@ -19,11 +21,8 @@ constexpr size_t kMostBytes = 256 << 20;
 constexpr int64_t kSharedMaskBytes = 64 << 20;  // For rules that several grammars have, such as a string's.
 constexpr double kSlowestMaskSeconds = 5;
 
-// XGrammar's messages begin "[time] file:line: ".
 std::string reason_in(const std::exception& error) {
-  std::string_view text = error.what();
-  if (const size_t end = text.find(": "); text.starts_with('[') && end != std::string_view::npos)
-    text.remove_prefix(end + 2);
+  const std::string_view text = error.what();
   return printable(text.substr(0, std::min<size_t>(text.find('\n'), 200)));
 }
 
@@ -32,16 +31,6 @@ double thread_seconds() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
-}
-
-xgrammar::TokenizerInfo vocabulary_of(const Tokenizer& tokenizer, int64_t vocab) {
-  std::vector<std::string> texts(vocab);  // XGrammar never allows one that is empty, such as a padding row.
-  for (int32_t token = 0; token < vocab; ++token) {
-    // No UTF-8 has this byte, so only Token(id) matches a special token.
-    texts[token] =
-        tokenizer.is_special(token) ? fmt::format("\xff{}", token) : std::string(tokenizer.bytes_of(token));
-  }
-  return {texts, xgrammar::VocabType::RAW, static_cast<int>(vocab), std::vector<int32_t>()};
 }
 
 xgrammar::Grammar joined(const grammar::Translation& parts) {
@@ -59,19 +48,26 @@ xgrammar::Grammar joined(const grammar::Translation& parts) {
 struct CompiledGrammar {
   std::optional<xgrammar::CompiledGrammar> compiled;  // None if it is refused.
   std::string message;                                // The reason for that, or else a warning.
+  const grammar::Alphabet* alphabet = nullptr;
+  bool uses_twins = false;  // Whether it may have a JSON string of bounded length.
 };
 
 const std::string& warning_of(const CompiledGrammar& grammar) { return grammar.message; }
 
 struct GrammarMatcher::State {
   xgrammar::GrammarMatcher matcher;
+  const grammar::Alphabet& alphabet;
+  bool uses_twins;
+  grammar::Alphabet::Unfinished unfinished;
 };
 
 GrammarMatcher::GrammarMatcher(const CompiledGrammar& grammar)
-    : state_(std::make_unique<State>(State{xgrammar::GrammarMatcher(grammar.compiled.value())})) {}
+    : state_(std::make_unique<State>(State{xgrammar::GrammarMatcher(grammar.compiled.value()),
+                                           *grammar.alphabet, grammar.uses_twins})) {}
 
-GrammarMatcher::GrammarMatcher(const GrammarMatcher& other)
-    : state_(std::make_unique<State>(State{other.state_->matcher.Fork()})) {}
+GrammarMatcher::GrammarMatcher(const GrammarMatcher& other) : state_(std::make_unique<State>(*other.state_)) {
+  state_->matcher = other.state_->matcher.Fork();  // A plain copy would share its state.
+}
 
 GrammarMatcher::GrammarMatcher(GrammarMatcher&& other) noexcept = default;
 
@@ -83,8 +79,11 @@ GrammarMatcher& GrammarMatcher::operator=(GrammarMatcher other) noexcept {
 GrammarMatcher::~GrammarMatcher() = default;
 
 void GrammarMatcher::fill_mask(std::span<uint32_t> mask) const {
-  int64_t words = std::ssize(mask);
-  DLTensor tensor{.data = mask.data(),
+  const grammar::Alphabet& alphabet = state_->alphabet;
+  if (!state_->unfinished.escape.empty()) return alphabet.fill_escape_mask(state_->unfinished, mask);
+  int64_t words = xgrammar::GetBitmaskSize(static_cast<int>(alphabet.texts().size()));
+  std::vector<uint32_t> wide(words);
+  DLTensor tensor{.data = wide.data(),
                   .device = {kDLCPU, 0},
                   .ndim = 1,
                   .dtype = xgrammar::GetBitmaskDLType(),
@@ -95,6 +94,7 @@ void GrammarMatcher::fill_mask(std::span<uint32_t> mask) const {
   } catch (const std::runtime_error& error) {
     throw GrammarError("the grammar cannot be followed: " + reason_in(error));
   }
+  alphabet.fold_mask(wide, state_->uses_twins, state_->unfinished, mask);
   if (thread_seconds() - start > kSlowestMaskSeconds)
     throw GrammarError(fmt::format(
         "the grammar is too ambiguous: finding what may come next took more than the limit of {} s",
@@ -102,15 +102,17 @@ void GrammarMatcher::fill_mask(std::span<uint32_t> mask) const {
 }
 
 void GrammarMatcher::accept(int32_t token) {
-  bool accepted = false;
+  auto& [matcher, alphabet, uses_twins, unfinished] = *state_;
   try {
-    accepted = state_->matcher.AcceptToken(token);
+    if (!unfinished.escape.empty() || matcher.AcceptToken(token)) return alphabet.note(token, unfinished);
+    const std::optional<int32_t> twin = alphabet.twin_of(token);
+    if (uses_twins && twin && matcher.AcceptToken(*twin)) return alphabet.note_twin(token, unfinished);
   } catch (const std::runtime_error& error) {
     throw GrammarError("the grammar cannot be followed: " + reason_in(error));
   }
-  if (!accepted)
-    throw GrammarError(
-        fmt::format("internal error: the grammar refuses token {}, which its mask allowed", token));
+
+  throw GrammarError(
+      fmt::format("internal error: the grammar refuses token {}, which its mask allowed", token));
 }
 
 bool GrammarMatcher::complete() const { return state_->matcher.IsCompleted(); }
@@ -124,10 +126,19 @@ struct GrammarCache::State {
   CompiledGrammar compile(const GrammarSpec& spec) {
     try {
       const grammar::Translation parts = grammar::translate(spec, tokenizer);
-      const std::lock_guard lock(compiling);
       // Masks are worked out when first needed, so compiling is quick whatever the vocabulary.
-      if (!compiler) compiler.emplace(vocabulary_of(tokenizer, vocab), 1, true, kSharedMaskBytes, true);
-      CompiledGrammar result{compiler->CompileGrammar(joined(parts))};
+      if (!compiler) {
+        const std::vector<std::string>& texts = alphabet.emplace(tokenizer, vocab).texts();
+        compiler.emplace(
+            xgrammar::TokenizerInfo(texts, xgrammar::VocabType::RAW, std::nullopt, std::vector<int32_t>()), 1,
+            true, kSharedMaskBytes, true);
+      }
+      grammar::take_xgrammar_warning();
+      CompiledGrammar result{.compiled = compiler->CompileGrammar(joined(parts)),
+                             .alphabet = &alphabet.value(),
+                             .uses_twins = spec.kind == GrammarSpec::Kind::JsonSchema || !spec.tools.empty()};
+      if (const std::string ignored = grammar::take_xgrammar_warning(); !ignored.empty())
+        throw std::runtime_error(ignored);
       if (!parts.unknown_keys.empty()) {
         result.message = "these are no keywords of JSON Schema, and so have no effect: " +
                          excerpt(fmt::format("{}", fmt::join(parts.unknown_keys, ", ")));
@@ -138,6 +149,21 @@ struct GrammarCache::State {
     } catch (const std::runtime_error& error) {
       return {.message = "the grammar is refused: " + reason_in(error)};
     }
+  }
+
+  std::shared_ptr<const CompiledGrammar> look_up(const GrammarSpec& spec) {
+    const std::lock_guard lock(mutex);
+    const auto found = entries.find(spec);
+    if (found == entries.end()) return nullptr;
+    found->second.last_use = ++uses;
+    return found->second.grammar;
+  }
+
+  void insert(const GrammarSpec& spec, std::shared_ptr<const CompiledGrammar> grammar) {
+    const std::lock_guard lock(mutex);
+    ++compilations;
+    make_room();
+    entries[spec] = {std::move(grammar), ++uses};
   }
 
   // Grammars grow as their masks are worked out, so all are measured anew.
@@ -159,7 +185,9 @@ struct GrammarCache::State {
 
   const Tokenizer& tokenizer;
   int64_t vocab;
-  std::mutex compiling;
+  std::mutex
+      compiling;  // Held while compiling, so that no two threads compile one spec. Guards the next two.
+  std::optional<grammar::Alphabet> alphabet;
   std::optional<xgrammar::GrammarCompiler> compiler;
   std::mutex
       mutex;  // Guards the rest. It is not held while compiling, which would stall the engine's lookups.
@@ -173,20 +201,15 @@ GrammarCache::GrammarCache(const Tokenizer& tokenizer, int64_t vocab) : state_(n
 GrammarCache::~GrammarCache() = default;
 
 std::shared_ptr<const CompiledGrammar> GrammarCache::get(const GrammarSpec& spec) {
-  std::unique_lock lock(state_->mutex);
-  auto found = state_->entries.find(spec);
-  if (found == state_->entries.end()) {
-    lock.unlock();
-    auto grammar = std::make_shared<const CompiledGrammar>(state_->compile(spec));
-    lock.lock();
-    ++state_->compilations;
-    state_->make_room();
-    found = state_->entries.try_emplace(spec, std::move(grammar)).first;
+  std::shared_ptr<const CompiledGrammar> grammar = state_->look_up(spec);
+  if (!grammar) {
+    const std::lock_guard turn(state_->compiling);
+    grammar = state_->look_up(spec);
+    if (!grammar)
+      state_->insert(spec, grammar = std::make_shared<const CompiledGrammar>(state_->compile(spec)));
   }
-  State::Entry& entry = found->second;
-  entry.last_use = ++state_->uses;
-  if (!entry.grammar->compiled) throw Error(entry.grammar->message);
-  return entry.grammar;
+  if (!grammar->compiled) throw Error(grammar->message);
+  return grammar;
 }
 
 int64_t GrammarCache::compilations() const {

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "text/grammar/alphabet.h"
+
 namespace lockstep::grammar {
 namespace {
 
@@ -59,18 +61,15 @@ std::string JsonSyntax::number() {
 
 Expression JsonSyntax::string(int64_t shortest, int64_t longest) {
   if (shortest > longest) return std::nullopt;
-  const std::string plain = character_class(unescaped());
-  const std::string escape = rules_.add(kEscape);
-  if (shortest > 0 || longest != kUnbounded) {
-    const std::string character = rules_.add(plain + " | " + escape);
-    return rules_.add(fmt::format("{0} {1} {0}", kQuote, repeated(character, shortest, longest)));
-  }
+  if (shortest > 0 || longest != kUnbounded)
+    return rules_.add(fmt::format("{0} {1} {0}", kQuote, repeated(kCountedCharacter, shortest, longest)));
   if (rest_of_string_.empty()) {
     rest_of_string_ = rules_.reserve();
     // The lookahead lists what can follow a string. With it, XGrammar settles nearly every token once for
     // the grammar, rather than at each step.
-    rules_.define(rest_of_string_, fmt::format(R"({0} | {1} {3} | {2} {3} (=[ \n,:}}\]]))", kQuote, plain,
-                                               escape, rest_of_string_));
+    rules_.define(rest_of_string_,
+                  fmt::format(R"({0} | {1} {3} | {2} {3} (=[ \n,:}}\]]))", kQuote,
+                              character_class(unescaped()), rules_.add(kEscape), rest_of_string_));
   }
   return fmt::format("{} {}", kQuote, rest_of_string_);
 }
@@ -87,48 +86,52 @@ std::string JsonSyntax::member(const std::string& key, const std::string& value)
   return fmt::format("{} {} {}", key, colon_, value);
 }
 
-// Works from the last entry to the first. rests[count] matches all that may follow once `count` things are
-// written; counts from `top` on are alike, and share rests[top].
+// Works from the last entry to the first. rests[count] is what may follow once `count` things are written;
+// counts from `top` on are alike, and share rests[top].
 Expression JsonSyntax::list(std::string_view open, const ListShape& shape, std::string_view close) {
+  // The comma is kept out of `more`, so that all the entries which may come next share one.
+  struct Rest {
+    bool may_close = false;
+    Expression more;  // From the next thing in the list to the closing bracket.
+  };
   if (shape.least > shape.most) return std::nullopt;
   const int64_t entries = std::ssize(shape.entries);
   const bool most_counts = shape.most != kUnbounded && (shape.further || shape.most < entries);
   const int64_t top = std::min(entries, std::max<int64_t>(most_counts ? shape.most : shape.least, 1));
-  const auto lead = [&](int64_t count) { return count == 0 ? inner_space_ : comma_; };
-  const auto end = [&](int64_t count) -> Expression {
-    if (count < shape.least) return std::nullopt;
-    return count == 0 ? string_literal(close) : inner_space_ + " " + string_literal(close);
-  };
-  const auto further = [&](int64_t count) -> Expression {
-    if (!shape.further || count >= shape.most) return std::nullopt;
-    const std::string more =
-        repeated(rules_.add(comma_ + " " + *shape.further), std::max<int64_t>(shape.least - count - 1, 0),
-                 shape.most == kUnbounded ? kUnbounded : shape.most - count - 1);
-    return fmt::format("{} {} {} {} {}", lead(count), *shape.further, more, inner_space_,
-                       string_literal(close));
-  };
+  const std::string closing = inner_space_ + " " + string_literal(close);
   const auto as_rule = [&](const Expression& body) {
     return body ? Expression(rules_.add(*body)) : std::nullopt;
+  };
+  const auto spelled = [&](const Rest& rest, const std::string& before_more, const std::string& close_now) {
+    return as_rule(any_of({rest.more ? Expression(before_more + " " + *rest.more) : std::nullopt,
+                           rest.may_close ? Expression(close_now) : std::nullopt}));
   };
   // In an array, an entry's position is also the count before it.
   const auto fewest_before = [&](int64_t entry) { return shape.positional ? std::min(entry, top) : 0; };
 
-  std::vector<Expression> rests(top + 1);
-  for (int64_t count = fewest_before(entries); count <= top; ++count)
-    rests[count] = as_rule(any_of({end(count), further(count)}));
+  std::vector<Rest> rests(top + 1);
+  for (int64_t count = fewest_before(entries); count <= top; ++count) {
+    rests[count].may_close = count >= shape.least;
+    if (!shape.further || count >= shape.most) continue;
+    const std::string others =
+        repeated(rules_.add(comma_ + " " + *shape.further), std::max<int64_t>(shape.least - count - 1, 0),
+                 shape.most == kUnbounded ? kUnbounded : shape.most - count - 1);
+    rests[count].more = rules_.add(fmt::format("{} {} {}", *shape.further, others, closing));
+  }
   for (int64_t index = entries - 1; index >= 0; --index) {
     const ListEntry& entry = shape.entries[index];
     for (int64_t count = fewest_before(index); count <= std::min(index, top); ++count) {
-      const Expression& next = rests[std::min(count + 1, top)];
-      Expression written;
-      if (next && count < shape.most) written = fmt::format("{} {} {}", lead(count), entry.expression, *next);
-      const Expression left_out = entry.required     ? std::nullopt
-                                  : shape.positional ? end(count)
-                                                     : rests[count];
-      rests[count] = as_rule(any_of({written, left_out}));
+      const Expression next =
+          count < shape.most ? spelled(rests[std::min(count + 1, top)], comma_, closing) : std::nullopt;
+      const Expression written = next ? Expression(entry.expression + " " + *next) : std::nullopt;
+      const Rest left_out = entry.required     ? Rest()
+                            : shape.positional ? Rest{count >= shape.least}
+                                               : rests[count];
+      rests[count] = {left_out.may_close, as_rule(any_of({written, left_out.more}))};
     }
   }
-  return rests[0] ? Expression(rules_.add(string_literal(open) + " " + *rests[0])) : std::nullopt;
+  const Expression inside = spelled(rests[0], inner_space_, string_literal(close));
+  return inside ? Expression(rules_.add(string_literal(open) + " " + *inside)) : std::nullopt;
 }
 
 }  // namespace lockstep::grammar

@@ -64,20 +64,21 @@ def prompts() -> None:
         [message("system", 20), message("user", 40), message("assistant", 40), message("user", 40)]
         for _ in range(10_000)
     ]
-    requests = [{"messages": chat, "max_tokens": 0, "return_token_ids": True} for chat in chats]
+    requests = [{"messages": chat, "max_tokens": 0} for chat in chats]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     longer = ROOT / "tests" / "fixtures" / "chat_templates" / "thinking.jinja"
     for name, flags in [("SmolLM2's template", []), ("one like Qwen3's", ["--chat-template", str(longer)])]:
         options = {"chat_template": longer.read_text() if flags else None, "add_generation_prompt": True}
         ours, theirs = [], []
         for _ in range(TURNS):
-            results, summary = run_job(requests, *flags)
+            _, summary = run_job(requests, *flags)
             ours.append(len(chats) / summary["seconds"])
             start = time.perf_counter()
             wanted = [tokenizer.apply_chat_template(chat, **options)["input_ids"] for chat in chats]
             theirs.append(len(chats) / (time.perf_counter() - start))
-            if [result["prompt_token_ids"] for result in results] != wanted:
-                sys.exit(f"with {name}, the ids differ from transformers'")
+        results, _ = run_job(requests, *flags, "--return-token-ids")
+        if [result["prompt_token_ids"] for result in results] != wanted:
+            sys.exit(f"with {name}, the ids differ from transformers'")
         print(f"{name}, {summary['prompt_tokens'] / len(chats):.0f} tokens a conversation, the same ids:")
         print(f"  {spread(ours, ',.0f')} conversations/s; transformers {spread(theirs, ',.0f')}", flush=True)
 

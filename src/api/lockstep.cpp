@@ -112,7 +112,7 @@ void run(World& world, const ModelOptions& model, const std::function<void(Gener
   const ChatOptions chat{
       .template_source = model.chat_template.empty() ? "" : read_chat_template_file(model.chat_template),
       .time = TemplateTime::local(format.stamp.created)};
-  const FrontEnd front(session, {}, chat, false);
+  FrontEnd front(session, {}, chat, false);
   session.run([&](Engine& engine) {
     EngineGenerator generator(engine, front.parser, format);
     use(generator);

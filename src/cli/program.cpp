@@ -4,6 +4,7 @@
 
 #include <CLI/CLI.hpp>
 #include <fstream>
+#include <set>
 
 #include "core/error.h"
 #include "core/file.h"
@@ -159,16 +160,19 @@ int run_program(int argc, char** argv, const About& about, const std::function<v
   }
 }
 
-void relaunch_under_mpirun(int64_t ranks) {
+void relaunch_under_mpirun(int64_t ranks, bool reads_stdin) {
+  const std::set<std::string> read_by_mpirun = {":",     "-am",    "--am",  "-mca",  "--mca",
+                                                "-gmca", "--gmca", "-tune", "--tune"};
   std::vector<std::string> command = {"mpirun", "-q", "--oversubscribe",    "--bind-to",
                                       "none",   "-n", std::to_string(ranks)};
+  if (!reads_stdin) command.insert(command.end(), {"--stdin", "none"});  // Or mpirun would swallow it.
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
   command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
   std::ifstream own("/proc/self/cmdline");
   own.ignore(std::numeric_limits<std::streamsize>::max(), '\0');
   for (std::string argument; std::getline(own, argument, '\0');) {
-    if (argument == ":")
-      fail_usage("mpirun would take the argument \":\" for its own; join it to its flag, as in --stop=:");
+    if (read_by_mpirun.contains(argument))
+      fail_usage("mpirun would take the argument \"{}\" for its own; join it to its flag with =", argument);
     command.push_back(argument);
   }
   log::info("starting {} ranks with mpirun", ranks);

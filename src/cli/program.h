@@ -56,7 +56,7 @@ class Command {
 int run_program(int argc, char** argv, const About& about, const std::function<void(Command&)>& declare);
 
 // Replaces this process by an mpirun of `ranks` copies of it, with the same arguments.
-[[noreturn]] void relaunch_under_mpirun(int64_t ranks);
+[[noreturn]] void relaunch_under_mpirun(int64_t ranks, bool reads_stdin);
 
 // To stdout, at once. Throws an Error if it cannot be written.
 void print(std::string_view text);

@@ -140,6 +140,12 @@ std::string read_file(const std::filesystem::path& path, int64_t max_bytes) {
   return content;
 }
 
+std::string read_text_file(const std::filesystem::path& path, int64_t max_bytes) {
+  if (std::filesystem::exists(path) && !std::filesystem::is_regular_file(path))
+    fail("{} is a pipe, device or folder; expected an ordinary file", path.string());
+  return std::string(without_bom(read_file(path, max_bytes), path.string()));
+}
+
 void replace_file(const std::filesystem::path& path, std::string_view content) {
   const std::filesystem::path partial = path.string() + ".partial";
   const File file = File::create(partial);

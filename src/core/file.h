@@ -47,6 +47,9 @@ class File {
 // Refuses a file of more than `max_bytes`.
 std::string read_file(const std::filesystem::path& path, int64_t max_bytes);
 
+// The same, less any byte order mark. Refuses a pipe or a folder, whose size says nothing.
+std::string read_text_file(const std::filesystem::path& path, int64_t max_bytes);
+
 // After a crash the path holds either its old content or all of the new.
 void replace_file(const std::filesystem::path& path, std::string_view content);
 

@@ -14,13 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Python puts the current folder on its path, and code that merely lies there must not be loaded.
+// Python puts the current folder on its path, and code that merely lies there must not be loaded. The
+// program comes as an argument, because too old a Python could not even compile it.
 constexpr const char* kPreamble = R"(
 import sys
 sys.path = [folder for folder in sys.path if folder]
 import importlib.util
-if not importlib.util.find_spec("{}"):
+if sys.version_info < (3, 9) or not importlib.util.find_spec("{}"):
     sys.exit({})
+exec(sys.argv.pop(1))
 )";
 
 std::string environment(const char* name) {
@@ -48,9 +50,10 @@ std::vector<std::string> pythons() {
 }  // namespace
 
 std::vector<std::vector<std::string>> python_commands(std::string_view program, std::string_view module) {
-  const std::string text = fmt::format(kPreamble, module, kNoSuchProgram) + std::string(program);
+  const std::string preamble = fmt::format(kPreamble, module, kNoSuchProgram);
   std::vector<std::vector<std::string>> commands;
-  for (const std::string& python : pythons()) commands.push_back({python, "-c", text});
+  for (const std::string& python : pythons())
+    commands.push_back({python, "-c", preamble, std::string(program)});
   return commands;
 }
 

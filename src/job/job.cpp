@@ -83,7 +83,7 @@ void run_prompt(World& world, const RunOptions& run, const JobOptions& job,
   Session session(world, options);
   ChatOptions chat = job.chat;
   chat.time = TemplateTime::local(std::time(nullptr));
-  const FrontEnd front(session, job.defaults, chat, false);
+  FrontEnd front(session, job.defaults, chat, false);
   ParsedLine parsed;
   if (world.rank() == 0) {
     parsed = front.parser.parse({.line = {.text = request_for_prompt(job)}});

@@ -49,8 +49,9 @@ RequestReader::Place* RequestReader::claim_next(std::optional<InputLine>& reques
 
 void RequestReader::read() {
   std::exception_ptr failure;
+  Place* place = nullptr;  // While its request is being parsed.
   try {
-    for (std::optional<InputLine> request; Place* place = claim_next(request);) {
+    for (std::optional<InputLine> request; (place = claim_next(request)) != nullptr; place = nullptr) {
       ParsedLine parsed = parser_.parse(request.value());
       const std::lock_guard lock(mutex_);
       while (parsed.label.reply && !closing_ && threads_.size() < kThreadsForChats) start_thread();
@@ -62,6 +63,7 @@ void RequestReader::read() {
   }
   const std::lock_guard lock(mutex_);
   if (failure) failure_ = failure;
+  if (place != nullptr) place->failed = true;
   --running_;
   changed_.notify_all();
 }
@@ -70,16 +72,18 @@ std::optional<ParsedLine> RequestReader::take(double seconds) {
   if (taken_.empty() && !exhausted_) {
     std::unique_lock lock(mutex_);
     const auto has_next = [&] { return !places_.empty() && places_.front().parsed; };
+    // The requests before a failure are delivered first.
+    const auto has_failed = [&] { return failure_ && (places_.empty() || places_.front().failed); };
     if (seconds > 0) {
       changed_.wait_for(lock, std::chrono::duration<double>(seconds),
-                        [&] { return running_ == 0 || failure_ || has_next(); });
+                        [&] { return running_ == 0 || has_failed() || has_next(); });
     }
     for (; has_next(); places_.pop_front()) {
       bytes_ -= places_.front().line_bytes;
       taken_.push_back(std::move(places_.front().parsed.value()));
     }
     changed_.notify_all();
-    if (taken_.empty() && failure_) std::rethrow_exception(failure_);
+    if (taken_.empty() && has_failed()) std::rethrow_exception(failure_);
     exhausted_ = taken_.empty() && running_ == 0;
   }
   if (taken_.empty()) return std::nullopt;

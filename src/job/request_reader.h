@@ -26,6 +26,7 @@ class RequestReader {
   struct Place {
     size_t line_bytes = 0;
     std::optional<ParsedLine> parsed;
+    bool failed = false;
   };
 
   void start_thread();  // With mutex_ held.

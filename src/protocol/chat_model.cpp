@@ -69,9 +69,9 @@ ChatModel::ChatModel(const Files& files, const ChatOptions& options, const Field
 
 void ChatModel::take_model_defaults(const std::filesystem::path& file, const FieldDefaults& flags) {
   if (!std::filesystem::exists(file)) return;
-  const std::string content = read_file(file, kLargestConfig);
+  const std::string content = read_text_file(file, kLargestConfig);
   if (trim(content, " \t\r\n").empty()) return;
-  OrderedJson config = parse_ordered_json(without_bom(content, file.string()), file.string());
+  OrderedJson config = parse_ordered_json(content, file.string());
   if (member_of(config, "do_sample") == false) config["temperature"] = 0;
   for (const auto& [key, name] : kModelDefaults) {
     const OrderedJson& value = member_of(config, key);

@@ -20,7 +20,7 @@ from chat_models import (
     user,
     write_model,
 )
-from harness import FIXTURES, error_of, generate, jsonl, parse_jsonl, run
+from harness import FIXTURES, error_of, generate, jsonl, parse_jsonl, run, script
 from transformers import AutoTokenizer
 
 NAMES = ["headers", "thinking", "turns", "brackets", "channels"]
@@ -333,3 +333,15 @@ def test_code_in_the_current_folder_is_not_loaded(tmp_path):
     shutil.copy(FIXTURES / "gptj" / "config.json", tmp_path / "re.py")
     (tmp_path / "jinja2.py").write_text("raise SystemExit(9)")
     assert len(prompts_for(model, CONVERSATIONS[:1], cwd=tmp_path)) == 1
+
+
+def test_a_helper_that_cannot_start_again_stops_the_job_with_no_false_error_record(tmp_path):
+    model = write_model(tmp_path / "m", make_tokenizer(), "{{ 9 ** (9 ** (messages[0].content | int)) }}")
+    once = f'mkdir "{tmp_path}/started" 2>/dev/null && exec "{sys.executable}" "$@"; exit 1'
+    arguments = job(tmp_path, model, [{"messages": [user(power)]} for power in ["0"] * 5 + ["9"] + ["0"] * 9])
+    message = error_of(*arguments, env={"LOCKSTEP_PYTHON": script(tmp_path / "python", once)})
+    assert "cannot start Jinja2 again" in message
+    run(*arguments, "--resume", status=3)
+    assert ["error" in result for result in parse_jsonl((tmp_path / "out.jsonl").read_text())] == [
+        False
+    ] * 5 + [True] + [False] * 9

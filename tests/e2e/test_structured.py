@@ -8,7 +8,7 @@ import shutil
 
 import jsonschema
 import pytest
-from chat_models import EOS, error_in, ids_of, make_tokenizer, template, user, write_model
+from chat_models import CLOCK, EOS, error_in, ids_of, make_tokenizer, template, user, write_model
 from harness import FIXTURES, error_of, generate, ids, unnumbered
 from schemas import (
     BOOLEAN,
@@ -314,6 +314,20 @@ def test_what_cannot_be_enforced_fails_its_own_request_by_name(model):
     assert "needs a tokenizer" in error_in(generate("llama3", [asking("choice", ["a"])], status=3)[0])
 
 
+def test_a_grammar_of_only_the_empty_text_still_scores_its_prompt(model):
+    scored = {"prompt": [1, 2, 3], "prompt_logprobs": 0}
+    empty = [asking("regex", "^$", **scored, beam_width=width) for width in (1, 2)]
+    *results, plain = generate(model, [*empty, {**scored, "max_tokens": 0}])
+    assert [(finished(r), r["prompt_logprobs"]) for r in results] == [([""], plain["prompt_logprobs"])] * 2
+
+
+def test_a_grammar_beside_tools_takes_no_escape_for_a_character(model):
+    [backslash] = ids_of(TOKENIZER, "\\")
+    request = {"messages": [user("a")], "tools": [CLOCK], "chat_template_kwargs": {"enable_thinking": False}}
+    request.update(structured_outputs={"grammar": r'root ::= "a" [^\\]{3}'}, logit_bias={backslash: 100}, n=8)
+    assert all(backslash not in tokens for tokens in ids(generate(model, [request])[0]))
+
+
 def test_a_key_that_is_no_keyword_is_named_in_a_warning(model):
     [result] = generate(
         model, [asking("json", {"type": "boolean", "maxlength": 3, "x-order": 1, "title": "a"})]
@@ -411,5 +425,6 @@ def test_a_schema_file_is_the_default_for_chats_and_completions(tmp_path, model)
     job = ["lockstep", "generate", "--model", model, "--input", "-", "--json-schema", path]
     path.write_text(json.dumps({"name": "wrapped", "schema": {"not": BOOLEAN}}))
     assert "not at # cannot be enforced" in error_of(*job)
+    assert "expected an ordinary file" in error_of(*job[:-1], "/dev/stdin", status=2)
     path.write_text("{")
     assert "schema.json: not valid JSON" in error_of(*job, status=2)

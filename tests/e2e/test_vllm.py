@@ -2,7 +2,7 @@
 
 import pytest
 from chat_models import EOS, ids_of, make_tokenizer, write_model
-from harness import FIXTURES, error_of, expected, generate, ids, jsonl, parse_jsonl, run
+from harness import FIXTURES, command, error_of, expected, generate, ids, jsonl, parse_jsonl, run
 
 GPTJ = FIXTURES / "gptj"
 CASE = expected("gptj")["cases"][0]
@@ -92,3 +92,10 @@ def test_vllms_names_of_types(theirs, ours):
 )
 def test_a_flag_that_cannot_be_honoured_is_refused(flags, message):
     assert message in error_of("lockstep", "run-batch", "--model", GPTJ, "--prompt", "a", *flags, status=2)
+
+
+def test_the_ranks_get_standard_input_only_if_they_read_it():
+    start = ["lockstep", "generate", "--model", GPTJ, "-tp", 2, "--dtype", "fp32"]
+    assert ids(parse_jsonl(run(*start, "-i", "-", stdin=jsonl([GREEDY])).stdout)[0]) == [CASE["token_ids"]]
+    then_cat = ["sh", "-c", '"$@" >/dev/null; cat', "sh", *command(*start, "--prompt", "a")]
+    assert run("/usr/bin/env", *then_cat, stdin="unread").stdout == "unread"

@@ -41,8 +41,7 @@ void add_field_flags(Command& command, FieldDefaults& defaults, bool only_chat) 
 
 void set_default_schema(const std::string& path, FieldDefaults& defaults) {
   constexpr int64_t kLargestFile = 16 << 20;
-  const std::string content = read_file(path, kLargestFile);
-  const OrderedJson schema = parse_ordered_json(without_bom(content, path), path);
+  const OrderedJson schema = parse_ordered_json(read_text_file(path, kLargestFile), path);
   // OpenAI's wrapper would pass for a schema that allows anything.
   const bool is_wrapped =
       schema.contains("schema") && !schema.contains("type") && !schema.contains("properties");
@@ -73,11 +72,19 @@ void check_usage(const Arguments& args) {
   }
 }
 
+void start_ranks_if_several(const Arguments& args) {
+  const int64_t ranks = std::max<int64_t>(args.run.tensor_ranks, 1) * args.run.stages * args.run.replicas;
+  if (ranks == 1) return;
+  for (const std::string& path : {args.job.input, args.job.output, args.job.summary}) {
+    if (path.starts_with("/dev/fd/"))
+      fail_usage("mpirun does not pass {} on to the ranks; name a file, or -", path);
+  }
+  relaunch_under_mpirun(ranks, args.job.input == "-" || args.job.input == "/dev/stdin");
+}
+
 int generate(World& world, Arguments& args) {
   check_usage(args);
-  if (const int64_t ranks = std::max<int64_t>(args.run.tensor_ranks, 1) * args.run.stages * args.run.replicas;
-      args.starts_ranks && ranks > 1 && !world.under_launcher())
-    relaunch_under_mpirun(ranks);
+  if (args.starts_ranks && !world.under_launcher()) start_ranks_if_several(args);
   const Fields& fields = args.job.defaults.fields();
   const bool only_text = !fields.decoding.logprobs && !fields.decoding.prompt_logprobs;
   if (args.job.prompt && only_text && args.job.output.empty() && args.job.summary.empty() && !args.resume) {

@@ -15,7 +15,8 @@ std::string nothing_allowed(const Decoding& d) {
 }  // namespace
 
 std::unique_ptr<Generation> Generation::start(const Setting& setting, Request request, OnText on_text) {
-  if (request.decoding.beam_width > 1 && request.decoding.max_tokens > 0) {
+  // With no token to generate, by max_tokens or by its grammar, there is nothing to search.
+  if (request.decoding.beam_width > 1 && !Hypothesis(setting.context, request).finished()) {
     return start_beam_search(setting, std::move(request));
   }
   return start_sampling(setting, std::move(request), std::move(on_text));
@@ -23,7 +24,7 @@ std::unique_ptr<Generation> Generation::start(const Setting& setting, Request re
 
 Generation::Generation(const Setting& setting, Request request)
     : setting_(setting), request_(std::move(request)), start_(setting_.context, request_) {
-  if (decoding().max_tokens == 0 && decoding().prompt_logprobs && request_.prompt.size() > 1) {
+  if (start_.finished() && decoding().prompt_logprobs && request_.prompt.size() > 1) {
     SharedVector<int32_t> scored = start_.history();
     scored.truncate(scored.size() - 1);
     scorer_ = setting_.scheduler.add(std::move(scored), setting_.id, 0);

@@ -28,6 +28,18 @@ Floats distinct_logits(int64_t vocab, RandomValues& random) {
   return logits;
 }
 
+// The first allows about half of the tokens, but not the best. The second allows three, and so none in the
+// later ranks' slices.
+std::vector<uint32_t> two_masks(int64_t vocab, int32_t best, RandomValues& random) {
+  std::vector<uint32_t> masks(2 * mask_words(vocab));
+  for (int64_t word = 0; word < mask_words(vocab); ++word)
+    masks[word] = random.below(1 << 16) << 16 | random.below(1 << 16);
+  masks[best / 32] &= ~(1U << best % 32);
+  masks[0] |= best == 0 ? 2 : 1;
+  masks[mask_words(vocab)] = 0b111;
+  return masks;
+}
+
 std::vector<Candidate> sample(Backend& backend, const Matrix& logits, const SampleBatch& batch) {
   SampleResults results;
   backend.sampler().sample(logits, batch);
@@ -40,7 +52,7 @@ std::vector<Candidate> sample(Backend& backend, const Matrix& logits, const Samp
 
 double try_sampling(const TrialSetting& setting) {
   const int64_t vocab = setting.workload.vocab;
-  const Workload workload{.limits = {.rows = 1, .runs = 1, .outputs = 1, .samples = 3, .positions = 2},
+  const Workload workload{.limits = {.rows = 1, .runs = 1, .outputs = 1, .samples = 4, .positions = 2},
                           .vocab = vocab};
   setting.gpu.prepare(workload);
   setting.cpu.prepare(workload);
@@ -58,10 +70,7 @@ double try_sampling(const TrialSetting& setting) {
   const Matrix on_cpu = upload(cpu_memory);
   const auto best = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
 
-  std::vector<uint32_t> mask(mask_words(vocab));
-  for (uint32_t& word : mask) word = random.below(int64_t{1} << 32);
-  mask[best / 32] &= ~(1U << best % 32);
-  mask[0] |= best == 0 ? 2 : 1;
+  const std::vector<uint32_t> masks = two_masks(vocab, best, random);
 
   Comparison comparison(tolerance_for(DType::F32), setting.ranks);
   for (SampleRequest plain : kForms) {
@@ -70,10 +79,12 @@ double try_sampling(const TrialSetting& setting) {
     plain.alternatives = static_cast<int32_t>(std::min<int64_t>(plain.alternatives, vocab));
     SampleRequest edited = plain;
     edited.edit_count = plain.kind == SampleKind::Score ? 0 : 1;
-    SampleRequest masked = edited;
-    masked.mask = plain.kind == SampleKind::Score ? kNoMask : 0;
-    masked.alternatives = 0;  // A tiny vocabulary may have too few tokens left.
-    const SampleBatch batch{{plain, edited, masked}, {{.token = best, .penalty = 1.3F, .bias = -2.1F}}, mask};
+    SampleBatch batch{{plain, edited}, {{.token = best, .penalty = 1.3F, .bias = -2.1F}}, masks};
+    for (int64_t mask = 0; mask < 2 && plain.kind != SampleKind::Score; ++mask) {
+      SampleRequest& masked = batch.requests.emplace_back(edited);
+      masked.mask = static_cast<int32_t>(mask * mask_words(vocab));
+      masked.alternatives = 0;  // Too few tokens may be left.
+    }
     const std::vector<Candidate> found = sample(setting.gpu, on_gpu, batch);
     const std::vector<Candidate> expected = sample(setting.cpu, on_cpu, batch);
     for (int64_t i = 0; i < std::ssize(expected); ++i) {

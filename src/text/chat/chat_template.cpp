@@ -28,12 +28,11 @@ ChatTemplates templates_in_config(const Json& config) {
 }  // namespace
 
 std::string read_chat_template_file(const std::filesystem::path& path) {
-  const std::string content = read_file(path, kLongestTemplate);
-  const std::string_view source = without_bom(content, path.string());
+  std::string source = read_text_file(path, kLongestTemplate);
   text::check_utf8(source, path.string());
   if (source.find_first_not_of(" \t\r\n") == std::string_view::npos)
     fail("{} is empty; expected a Jinja template", path.string());
-  return std::string(source);
+  return source;
 }
 
 ChatTemplates read_chat_templates(const std::filesystem::path& folder) {

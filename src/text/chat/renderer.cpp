@@ -87,8 +87,11 @@ void ChatRenderer::ensure_running() {
   if (!failure_.empty()) throw Error(failure_);
   try {
     if (!helper_) launch(setup_, helper_);
+    has_run_ = true;
   } catch (const Error& error) {
     helper_.reset();
+    // That is no fault of any request's, so it ends the job, which can be resumed.
+    if (has_run_) throw std::runtime_error(fmt::format("cannot start Jinja2 again: {}", error.what()));
     failure_ = error.what();
     throw;
   }

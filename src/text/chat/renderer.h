@@ -39,6 +39,7 @@ class ChatRenderer {
   std::string setup_;  // The helper's first line.
   std::mutex mutex_;
   std::optional<HelperProcess> helper_;
+  bool has_run_ = false;
   std::string failure_;  // Why it cannot start.
 };
 

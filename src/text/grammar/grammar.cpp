@@ -133,10 +133,12 @@ struct GrammarCache::State {
             xgrammar::TokenizerInfo(texts, xgrammar::VocabType::RAW, std::nullopt, std::vector<int32_t>()), 1,
             true, kSharedMaskBytes, true);
       }
+      // A negated class in a user's own EBNF would match the stand-in for an escape.
+      const bool has_json = spec.kind == GrammarSpec::Kind::JsonSchema || !spec.tools.empty();
       grammar::take_xgrammar_warning();
       CompiledGrammar result{.compiled = compiler->CompileGrammar(joined(parts)),
                              .alphabet = &alphabet.value(),
-                             .uses_twins = spec.kind == GrammarSpec::Kind::JsonSchema || !spec.tools.empty()};
+                             .uses_twins = has_json && spec.kind != GrammarSpec::Kind::Ebnf};
       if (const std::string ignored = grammar::take_xgrammar_warning(); !ignored.empty())
         throw std::runtime_error(ignored);
       if (!parts.unknown_keys.empty()) {

@@ -42,6 +42,11 @@ def _text_of(choice: Record) -> Any:
     return (choice["message"]["content"] or "") if "message" in choice else choice["text"]
 
 
+def _ended_while_reasoning(choice: Record) -> bool:
+    message = choice.get("message", {})
+    return "reasoning_content" in message and message["content"] is None and "tool_calls" not in message
+
+
 def _message_of(record: Record) -> str:
     return re.sub(r"^line \d+: ", "", record["error"]["message"])  # The engine counts lines over all calls.
 
@@ -104,6 +109,11 @@ class Pipeline:
         self._raise_first_error(results)
         for message in warnings_in(results):
             warnings.warn(message, LockstepWarning, stacklevel=2)
+        if any(_ended_while_reasoning(choice) for result in results for choice in result["choices"]):
+            advice = 'raise max_tokens, or pass chat_template_kwargs={"enable_thinking": False}'
+            warnings.warn(
+                f"an answer is empty, as it ended within its reasoning; {advice}", LockstepWarning, 2
+            )
         n = fields.get("n") or self._default_n
         for index, result in enumerate(results):
             if len(result["choices"]) < n:  # Later texts would be taken for this prompt's.

@@ -35,7 +35,29 @@ OrderedJson template_variables(const ChatFields& chat, bool has_tools) {
   variables["documents"] = chat.documents ? *chat.documents : OrderedJson();
   variables["add_generation_prompt"] = chat.add_generation_prompt.value_or(!chat.continue_final_message);
   if (!chat.reasoning_effort.empty()) variables["reasoning_effort"] = chat.reasoning_effort;
+  if (chat.reasoning_effort == "none" && !variables.contains("enable_thinking"))
+    variables["enable_thinking"] = false;
   return variables;
+}
+
+bool leaves_thinking_open(const OrderedJson& message) {
+  const std::string content = json_text(member_of(message, "content"));
+  return mentions(content, kThinkOpen) && !mentions(content, kThinkClose);
+}
+
+std::string warning_for(const ToolChoice& tools, const ReplyForm& reply, const std::string& source,
+                        bool has_tools) {
+  if (has_tools && !mentions(source, "tools"))
+    return "this chat template does not read tools, so the model is not told of them";
+  if (reply.constrained)
+    return reply.continues ? "the grammar applies to what the model adds, not to the whole message" : "";
+  // Mistral's, Qwen3-Coder's and DeepSeek's.
+  const bool has_other_form =
+      mentions(source, "[TOOL_CALLS]") || mentions(source, "<function=") || mentions(source, "tool▁call");
+  if (tools.use == ToolUse::Auto && has_other_form)
+    return "this model's form of tool calls is not recognised; use tool_choice required, or read them from "
+           "content with skip_special_tokens false";
+  return tools.has_strict() ? "a tool's strict has no effect unless tool_choice names it or is required" : "";
 }
 
 }  // namespace
@@ -93,10 +115,12 @@ void ChatModel::start() {
 }
 
 Reasoning ChatModel::reasoning_after(std::string_view prompt, const std::string& source,
-                                     const ChatFields& chat, bool constrained) const {
+                                     const OrderedJson& question, bool constrained) const {
   const std::string_view ending = trim(prompt, " \n");
   if (ending.ends_with(kThinkOpen)) return Reasoning::Opened;
-  if (chat.continue_final_message || ending.ends_with(kThinkClose)) return Reasoning::None;
+  if (question["continues"] == true)
+    return leaves_thinking_open(question["messages"].back()) ? Reasoning::Opened : Reasoning::None;
+  if (ending.ends_with(kThinkClose)) return Reasoning::None;
   if (mentions(source, kChannel) && ending.ends_with(std::string(kMessageStart) + "assistant"))
     return Reasoning::Channels;
   if (!constrained) return Reasoning::MayOpen;
@@ -105,8 +129,7 @@ Reasoning ChatModel::reasoning_after(std::string_view prompt, const std::string&
   const bool thinks = mentions(source, kThinkClose) || mentions(source, kThinkOpen) ||
                       tokens.special.contains(kThinkOpen) ||
                       std::ranges::count(tokens.other_added, kThinkOpen) > 0;
-  const bool turned_off =
-      chat.template_kwargs && member_of(*chat.template_kwargs, "enable_thinking") == false;
+  const bool turned_off = member_of(question["variables"], "enable_thinking") == false;
   return thinks && !turned_off ? Reasoning::MayOpen : Reasoning::None;
 }
 
@@ -135,18 +158,14 @@ ChatPrompt ChatModel::prompt(const OrderedJson& messages, Fields& fields) {
     grammar.call_form = mentions(source, kCallOpen) ? CallForm::Tagged : CallForm::Json;
     grammar.several_calls = chat.parallel_tool_calls && tools.use != ToolUse::Named;
   }
-  result.reply = {.reasoning = reasoning_after(pieces.back(), source, chat, grammar.constrains()),
+  result.reply = {.reasoning = reasoning_after(pieces.back(), source, question, grammar.constrains()),
                   .tool_use = tools.use,
                   .tool_names = tools.names(),
                   .several_calls = chat.parallel_tool_calls,
                   .constrained = grammar.constrains(),
                   .continues = chat.continue_final_message};
   if (grammar.constrains()) grammar.reasoning = result.reply.reasoning;
-  if (has_tools && !mentions(source, "tools")) {
-    result.warning = "this chat template does not read tools, so the model is not told of them";
-  } else if (tools.has_strict() && !grammar.constrains()) {
-    result.warning = "a tool's strict has no effect unless tool_choice names it or is required";
-  }
+  result.warning = warning_for(tools, result.reply, source, has_tools);
   return result;
 }
 

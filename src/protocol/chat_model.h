@@ -45,7 +45,7 @@ class ChatModel {
 
  private:
   void take_model_defaults(const std::filesystem::path& file, const FieldDefaults& flags);
-  Reasoning reasoning_after(std::string_view prompt, const std::string& source, const ChatFields& chat,
+  Reasoning reasoning_after(std::string_view prompt, const std::string& source, const OrderedJson& question,
                             bool constrained) const;
 
   const Tokenizer* tokenizer_;

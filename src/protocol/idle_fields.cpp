@@ -10,6 +10,7 @@ namespace lockstep {
 namespace {
 
 const std::set<std::string> kHarmless = {"cache_salt",
+                                         "guided_decoding_backend",
                                          "metadata",
                                          "prediction",
                                          "priority",
@@ -32,14 +33,22 @@ const std::map<std::string, Unsupported> kUnsupported = {
     {"audio", {"null", "null, since only text is generated"}},
     {"chat_template",
      {"null", "null, since a request's text is never run as a template (--chat-template names one)"}},
-    {"function_call", {"null", "null (tool_choice has replaced it)"}},
+    {"function_call", {R"("none")", "null (tool_choice has replaced it)"}},
     {"functions", {"[]", "null (tools has replaced it)"}},
+    {"guided_whitespace_pattern", {"null", "null"}},
+    {"include_reasoning", {"true", "true"}},
+    {"kv_transfer_params", {"{}", "null"}},
+    {"logits_processors", {"[]", "null"}},
+    {"mm_processor_kwargs", {"{}", "null"}},
     {"modalities", {R"(["text"])", R"(["text"])"}},
     {"moderation", {"null", "null"}},
+    {"return_tokens_as_token_ids", {"false", "false"}},
+    {"spaces_between_special_tokens", {"true", "true"}},
     {"stream", {"false", "false"}},
     {"stream_options", {"null", "null"}},
     {"suffix", {R"("")", "null or empty"}},
     {"verbosity", {R"("medium")", R"(null or "medium")"}},
+    {"vllm_xargs", {"{}", "null"}},
     {"web_search_options", {"null", "null"}},
 };
 

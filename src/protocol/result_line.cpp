@@ -1,6 +1,7 @@
 #include "protocol/result_line.h"
 
 #include <fmt/format.h>
+#include <xxhash.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -12,6 +13,16 @@ namespace lockstep {
 namespace {
 
 const char* name_of(FinishReason reason) { return reason == FinishReason::Stop ? "stop" : "length"; }
+
+// Mistral's template takes back only ids of nine letters and digits.
+std::string call_id(uint64_t position, uint64_t choice, uint64_t call) {
+  constexpr std::string_view kDigits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+  const uint64_t place[] = {position, choice, call};
+  std::string id;
+  for (uint64_t hash = XXH3_64bits(place, sizeof(place)); id.size() < 9; hash /= kDigits.size())
+    id += kDigits[hash % kDigits.size()];
+  return id;
+}
 
 class Formatter {
  public:
@@ -101,7 +112,7 @@ class Formatter {
     if (reply.reasoning) message["reasoning_content"] = *reply.reasoning;
     for (size_t i = 0; i < reply.calls.size(); ++i) {
       message["tool_calls"].push_back(
-          {{"id", fmt::format("call_{}_{}_{}", label_.position, index, i)},
+          {{"id", call_id(label_.position, index, i)},
            {"type", "function"},
            {"function", {{"name", reply.calls[i].name}, {"arguments", reply.calls[i].arguments}}}});
     }

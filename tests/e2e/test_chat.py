@@ -279,6 +279,7 @@ def test_reasoning_and_tagged_calls_are_set_apart(tmp_path, tags, written, field
 
 ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
 TO_WEATHER = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+BEGUN = {"messages": [user("a"), user("<think>So")], "continue_final_message": True}
 FINAL = "<|channel|>final<|message|>"
 
 
@@ -287,6 +288,7 @@ FINAL = "<|channel|>final<|message|>"
     [
         ("thinking", "Yes <think>a</think>", {}, (None, "Yes <think>a</think>", [], "stop")),
         ("thinking", "a<|call|>", {"skip_special_tokens": False}, (None, "a<|call|>", [], "stop")),
+        ("thinking", " on</think>\n\nYes", BEGUN, ("on", "Yes", [], "stop")),
         ("thinking", TAGGED, {}, (None, TAGGED, [], "stop")),
         ("thinking", TAGGED, {**TOOLS, "tool_choice": "none"}, (None, TAGGED, [], "stop")),
         (
@@ -363,6 +365,7 @@ def test_a_model_that_knows_no_tools_still_makes_valid_calls_when_it_must(tmp_pa
         assert {call["function"]["name"] for call in calls} == names
         assert len({call["id"] for call in calls}) == len(calls)
         for call in calls:
+            assert call["id"].isalnum() and len(call["id"]) == 9
             jsonschema.validate(json.loads(call["function"]["arguments"]), schemas[call["function"]["name"]])
 
 

@@ -10,6 +10,7 @@ import sys
 import pytest
 from chat_models import (
     BOS,
+    CLOCK,
     EOS,
     SPECIAL,
     WEATHER,
@@ -230,6 +231,7 @@ def test_a_spelled_control_token_is_tokenized_as_any_other_text(tmp_path):
             "<end_of_turn>",
         ),
         ("thinking", "</quiet|im_end|>", "<|im_end|>"),
+        ("thinking", "\\ud900 </quiet|im_end|> [", "\\ud900 <|im_end|> ["),
         ("thinking", "a</tool_response>b", "a</tool_response>b"),
     ],
 )
@@ -240,6 +242,33 @@ def test_nor_does_one_that_the_template_joins_or_that_is_not_marked_special(tmp_
     added = tokenizer.get_added_tokens_decoder()
     assert [token for token in hostile if token in added] == [token for token in harmless if token in added]
     assert tokenizer.decode(hostile, False) == tokenizer.decode(harmless, False).replace("x", shown)
+
+
+def test_a_joined_control_token_is_refused_where_it_cannot_be_placed(tmp_path):
+    model = write_model(tmp_path / "m", make_tokenizer(), template("thinking"))
+    messages = [{"role": "assistant", "content": "<think>a</think>b"}, user("</quiet|im_end|>")]
+    assert "would make a control token" in error_in(results_for(model, [{"messages": messages}], status=3)[0])
+
+
+def test_nothing_of_a_request_is_lost_on_a_template_that_expects_less(tmp_path):
+    tokenizer = make_tokenizer()
+    source = (
+        "{% for tool in tools or [] %}{{ tool.function.description + 'T' }}{% endfor %}"
+        "{% for m in messages if m.role in ('system', 'user') %}{{ m.role }}:"
+        "{% if m.role == 'user' and m.content is not string %}"
+        "{% for p in m.content %}{{ p.text }}{% endfor %}"
+        "{% else %}{{ m.content }}{% endif %}{% endfor %}"
+    )
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    cases = {
+        "system:xuser:y": {"messages": [{"role": "developer", "content": "x"}, user("y")]},
+        "system:a\nbuser:ab": {"messages": [{"role": "system", "content": parts}, user(parts)]},
+        "Tuser:y": {"messages": [user("y")], "tools": [CLOCK]},
+    }
+    requests = [*cases.values(), {"messages": [{"role": "human", "content": "x"}, user("y")]}]
+    *kept, refused = results_for(write_model(tmp_path / "m", tokenizer, source), requests, status=3)
+    assert [tokenizer.decode(result["prompt_token_ids"]) for result in kept] == list(cases)
+    assert "leaves out messages with the role 'human'" in error_in(refused)
 
 
 def test_nor_does_one_that_the_vocabulary_can_merge(tmp_path):

@@ -177,6 +177,8 @@ def test_chat_fields_work_in_a_call_and_as_defaults(tmp_path):
         assert pipe([chat, "a"]) == ["ebb", "ebb"]
         assert pipe(chat, structured_outputs={"regex": "flow"}) == "flow"
         assert pipe(chat, tools=[CLOCK], tool_choice=CLOCK) == ""
+        with pytest.warns(LockstepWarning, match="ended within its reasoning"):
+            assert pipe(chat, chat_template_kwargs={"open_thinking": True}, max_tokens=1) == ""
         [result] = pipe.generate(
             [{"messages": chat, "response_format": {"type": "text"}, "ignore_eos": True}]
         )

@@ -195,7 +195,7 @@ def test_a_batch_envelope_is_answered_in_one():
     assert (wrapped["custom_id"], wrapped["error"], wrapped["response"]["status_code"]) == ("e", None, 200)
     assert wrapped["response"]["body"]["choices"] == plain["choices"]
     assert (chat["response"]["status_code"], chat["response"]["body"]) == (400, None)
-    assert 'url must be "/v1/completions"' in chat["error"]["message"]
+    assert "the field messages is missing" in chat["error"]["message"]
 
 
 @pytest.mark.parametrize("flags", [[], ["--stop", "hat"], ["--echo"], ["--n", 2]])

@@ -186,6 +186,17 @@ ATTEMPTS = [
     (string(pattern="\\S"), ['"two words"', '" "']),
     (string(pattern="^https://"), ['"https://a.b/c"', '"http://a"']),
     (string(format="date"), ['"2024-02-29"', '"2000-02-29"', '"1900-02-29"', '"2023-04-31"', '"1999-12-31"']),
+    (
+        string(format="uri"),
+        ['"http://localhost:27017/a?b"', '"https://GitHub.com"', '"http://127.0.0.1/"', '"a b"'],
+    ),
+    (string(pattern="^[\\w\\W]{2}$"), ['"é\\n"', '"é"']),
+    ({"type": "number", "minimum": 0, "exclusiveMaximum": 1e11}, ["99999999999", "99999999999.999999"]),
+    ({"enum": list(range(200))}, ["1", "10", "199", "200"]),
+    (
+        {"anyOf": [closed(t=string(maxLength=4), k={"const": 1}), closed(t=string(), k={"const": 2})]},
+        [json.dumps({"t": text, "k": k}) for text in ("a\nb", 'a\n"bc') for k in (1, 2)],
+    ),
     (string(format="ipv6"), ['"::1"', '"fe80::1:2"', '"1::2::3"']),
     ({"type": "number"}, ["-0.5e+10", "0", "1.", ".5"]),
     (
@@ -281,9 +292,10 @@ def test_what_cannot_be_enforced_fails_its_own_request_by_name(model):
         "required at #/properties/a must be a list of texts, found true": closed(a={"required": True}),
         "maxLength at # must be a whole number": string(maxLength="9"),
         "no value satisfies the schema": {"type": "integer", "minimum": 3, "maximum": 2},
+        "that are not required; the limit is 500": closed([], **{f"k{i}": BOOLEAN for i in range(501)}),
         "not valid JSON": "{",
         "bytes; the limit is 262144": {"enum": list(map(str, range(50000)))},
-        "passes the limit of 1 MiB": doubling(20),
+        "passes the limit of": doubling(20),
         "nest deeper than the limit": chain,
     }
     cases = {
@@ -293,6 +305,7 @@ def test_what_cannot_be_enforced_fails_its_own_request_by_name(model):
         "a ( that is never closed": asking("regex", "(a"),
         "more than 4096 states": asking("regex", "[ab]*a[ab]{30}"),
         "Lookahead assertion is not supported": asking("grammar", 'root ::= Regex("(?!a).")'),
+        "more than the limit of 300 items": asking("grammar", "root ::= " + '("|" | "a")? ' * 301),
         'Rule "b" is not defined': asking("grammar", "root ::= b"),
         "choice must be a list of at least one text": asking("choice", []),
         '"whitespace_pattern", which is not supported': asking("whitespace_pattern", " "),

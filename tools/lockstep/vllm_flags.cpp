@@ -70,6 +70,14 @@ void add_vllm_flags(Command& command, RunOptions& run, JobOptions& job, bool& st
   command.option(
       "--reasoning-parser", "NAME", "Likewise",
       std::bind_front(require_one_of, std::vector<std::string>{"deepseek_r1", "qwen3", "openai_gptoss"}));
+  for (const auto& [name, value] : {std::pair{"--response-role", "assistant"},
+                                    {"--tokenizer-mode", "auto"},
+                                    {"--load-format", "auto"},
+                                    {"--chat-template-content-format", "auto"}})
+    command.option(name, value, "Accepted with this value",
+                   std::bind_front(require_one_of, std::vector<std::string>{value}));
+  for (const char* name : {"--max-logprobs", "--swap-space", "--distributed-executor-backend"})
+    command.option(name, "VALUE", "Accepted, and changes nothing", [](const std::string&) {});
   for (const char* name :
        {"--enable-auto-tool-choice", "--enable-prefix-caching", "--enable-chunked-prefill", "--enforce-eager",
         "--trust-remote-code", "--disable-log-stats", "--disable-log-requests"}) {

@@ -30,6 +30,9 @@ except ImportError:
 MOST_CHARACTERS = 16 << 20
 MOST_MEMORY = 2 << 30
 END_OF_MESSAGE = "7e1f0c5b_THE_FINAL_MESSAGE_ENDS_HERE"
+USUAL_ROLES = {"system", "user", "assistant", "tool"}
+
+Messages = list[dict[str, Any]]
 
 
 class Refusal(Exception):
@@ -130,21 +133,44 @@ class Template:
             raise Refusal(f"the chat template is broken at its line {error.lineno}: {error}") from None
         self._special_tokens = special_tokens
 
-    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any], continues: bool) -> str:
+    def render(self, messages: Messages, variables: dict[str, Any], continues: bool) -> str:
         if not self._takes_parts:
             messages = [with_parts_joined(message) for message in messages]
+        messages = self._with_known_roles(messages, variables)
         if continues:
             messages = [*messages[:-1], with_end_marked(messages[-1])]
-        try:
-            text = self._run(messages, variables)
-        except (jinja2.UndefinedError, TypeError):
-            # A message of tool calls has no content, and some templates cannot do without.
-            if all("content" in message for message in messages):
-                raise
-            text = self._run([{**m, "content": m.get("content", "")} for m in messages], variables)
+        text = self._run_with_gaps_filled(messages, variables)
+        if mangles_parts(messages, text):  # Some templates take parts only from the user.
+            messages = [m if m["role"] == "user" else with_parts_joined(m) for m in messages]
+            text = self._run_with_gaps_filled(messages, variables)
         return up_to_end_mark(text) if continues else text
 
-    def _run(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+    def _with_known_roles(self, messages: Messages, variables: dict[str, Any]) -> Messages:
+        """Many templates pass over a role that they do not know, and the model would never see its text."""
+        for role in dict.fromkeys(m["role"] for m in messages if m["role"] not in USUAL_ROLES):
+            probe = [{**m, "content": END_OF_MESSAGE} if m["role"] == role else m for m in messages]
+            try:
+                if END_OF_MESSAGE in self._run_with_gaps_filled(probe, variables):
+                    continue
+            except Refusal:
+                if role != "developer":
+                    raise
+            if role != "developer":
+                raise Refusal(f"the chat template leaves out messages with the role {role!r}")
+            messages = [{**m, "role": "system"} if m["role"] == role else m for m in messages]
+        return messages
+
+    def _run_with_gaps_filled(self, messages: Messages, variables: dict[str, Any]) -> str:
+        """OpenAI allows tool calls without content and tools without a description. Not all templates do."""
+        try:
+            return self._run(messages, variables)
+        except (jinja2.UndefinedError, TypeError):
+            tools = variables["tools"] and [
+                {**tool, "function": {"description": "", **tool["function"]}} for tool in variables["tools"]
+            ]
+            return self._run([{"content": "", **m} for m in messages], {**variables, "tools": tools})
+
+    def _run(self, messages: Messages, variables: dict[str, Any]) -> str:
         parts, length = [], 0
         for part in self._compiled.generate({**self._special_tokens, **variables, "messages": messages}):
             parts.append(part)
@@ -158,6 +184,12 @@ def with_parts_joined(message: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(message.get("content"), list):
         return message
     return {**message, "content": "\n".join(part["text"] for part in message["content"])}
+
+
+def mangles_parts(messages: Messages, text: str) -> bool:
+    """Whether the prompt lacks a part of some message, or shows the list itself."""
+    parts = [part for m in messages if isinstance(m.get("content"), list) for part in m["content"]]
+    return any(part["text"].strip() not in text or repr(part) in text for part in parts)
 
 
 def with_end_marked(message: dict[str, Any]) -> dict[str, Any]:
@@ -186,62 +218,80 @@ def with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+class StandIns:
+    """One for each character that can begin a control token. They are lone surrogates, which no request or
+    template can hold."""
+
+    def __init__(self, firsts: list[str], start: int) -> None:
+        self.of = {first: chr(start + index) for index, first in enumerate(firsts)}
+        # repr() and ASCII-only JSON write a surrogate as an escape, which a request can hold too.
+        self.escapes = {ascii(stand_in)[1:-1]: first for first, stand_in in self.of.items()}
+        self.originals = {**self.escapes, **{stand_in: first for first, stand_in in self.of.items()}}
+        self.pattern = re.compile(f"({'|'.join(map(re.escape, self.originals))})")
+
+
 class ControlTokenGuard:
     """Finds the control tokens in a prompt that come from the request and not from the template.
 
     It renders a second time, with a stand-in for each of the request's characters that could begin one, such
-    as "<". That also catches a token which the template joins from parts. The stand-ins are lone surrogates,
-    which no request or template can hold.
+    as "<". That also catches a token which the template joins from parts.
     """
 
     def __init__(self, tokens: list[str]) -> None:
         self._tokens = set(tokens)
         self._lengths = sorted({len(token) for token in tokens})
         self._beginnings = {token[:length] for token in tokens for length in range(1, len(token))}
-        self._stand_ins = {first: chr(0xDB00 + i) for i, first in enumerate(sorted({t[0] for t in tokens}))}
-        self._firsts = re.compile("|".join(map(re.escape, self._stand_ins)) or "(?!)")
-        # repr() and ASCII-only JSON write a surrogate as an escape.
-        self._originals = {
-            spelling: first
-            for first, stand_in in self._stand_ins.items()
-            for spelling in (stand_in, ascii(stand_in)[1:-1])
-        }
-        self._spellings = re.compile(f"({'|'.join(map(re.escape, self._originals)) or '(?!)'})")
+        firsts = sorted({token[0] for token in tokens})
+        self._firsts = re.compile("|".join(map(re.escape, firsts)) or "(?!)")
+        self._stand_ins = [StandIns(firsts, start) for start in range(0xD900, 0xDC00, 0x40)]
 
     def pieces(self, render: Callable[[Any], str], request: Any) -> list[str]:
         text = render(request)
-        marked = with_texts_changed(request, self._mark_all)
-        if marked == request:
+        if with_texts_changed(request, lambda each: self._firsts.sub("", each)) == request:
             return [text]
+        stand_ins = self._stand_ins_absent_from(text + repr(request))
+
+        def render_marked(marks: Callable[[str, int], bool]) -> list[str]:
+            def mark(each: str) -> str:
+                return self._firsts.sub(
+                    lambda c: stand_ins.of[c[0]] if marks(each, c.start()) else c[0], each
+                )
+
+            return self._cut(render(with_texts_changed(request, mark)), stand_ins)
+
         try:
-            pieces = self._cut(render(marked))
-            if "".join(pieces) == text:
-                return pieces
-        except Exception:  # The template looks for text that has such a character, as the next case does too.
-            pass
-        marked = with_texts_changed(request, self._mark_spelled)
-        return [text] if marked == request else self._cut(render(marked))
+            all_marked = render_marked(lambda _text, _at: True)
+        except Exception:  # The template looks for text that has such a character, as in the next case.
+            return render_marked(self._spells_token)
+        if "".join(all_marked) == text:
+            return all_marked
+        pieces = render_marked(self._spells_token)
+        if self._count_tokens(pieces) > self._count_tokens(all_marked):
+            raise Refusal("the chat template would make a control token of these messages' text")
+        return pieces
+
+    def _stand_ins_absent_from(self, text: str) -> StandIns:
+        for stand_ins in self._stand_ins:
+            if not any(escape in text for escape in stand_ins.escapes):
+                return stand_ins
+        raise Refusal("the messages spell too many escapes of surrogates to be told from control tokens")
 
     def _begins_token(self, text: str, at: int) -> bool:
         return any(text[at : at + length] in self._tokens for length in self._lengths)
 
-    def _mark_all(self, text: str) -> str:
-        return self._firsts.sub(lambda found: self._stand_ins[found[0]], text)
+    def _spells_token(self, text: str, at: int) -> bool:
+        """A whole one, or the beginning of one at the text's end."""
+        longest = self._lengths[-1]
+        return self._begins_token(text, at) or text[at : at + 2 * longest].rstrip() in self._beginnings
 
-    def _mark_spelled(self, text: str) -> str:
-        """Marks only whole tokens, and the beginning of one at the text's end."""
-        end = len(text.rstrip())
+    def _count_tokens(self, pieces: list[str]) -> int:
+        """Those that the pieces leave to be control tokens."""
+        text = "".join(pieces)
+        return sum(self._begins_token(text, c.start()) for c in self._firsts.finditer(text)) - len(pieces) + 1
 
-        def mark(found: re.Match[str]) -> str:
-            at = found.start()
-            unfinished = end - at < self._lengths[-1] and text[at:end] in self._beginnings
-            return self._stand_ins[found[0]] if unfinished or self._begins_token(text, at) else found[0]
-
-        return self._firsts.sub(mark, text)
-
-    def _cut(self, marked: str) -> list[str]:
-        parts = self._spellings.split(marked)  # Text, a stand-in, text, and so on.
-        parts[1::2] = [self._originals[spelling] for spelling in parts[1::2]]
+    def _cut(self, marked: str, stand_ins: StandIns) -> list[str]:
+        parts = stand_ins.pattern.split(marked)  # Text, a stand-in, text, and so on.
+        parts[1::2] = [stand_ins.originals[spelling] for spelling in parts[1::2]]
         text = "".join(parts)
         cuts, at = [0], 0
         for index, part in enumerate(parts):

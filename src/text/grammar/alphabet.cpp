@@ -90,6 +90,13 @@ void Alphabet::note_twin(int32_t token, Unfinished& unfinished) const {
   unfinished.escape = twins_[twin_of(token).value() - vocab_].unfinished_escape;
 }
 
+std::string Alphabet::for_any_string(int32_t twin) const {
+  std::string text = texts_[twin];
+  for (size_t at = text.find(kStandInBytes); at != std::string::npos; at = text.find(kStandInBytes, at + 1))
+    ++text[at + 2];
+  return text;
+}
+
 std::optional<int32_t> Alphabet::twin_of(int32_t token) const {
   const auto twin = std::ranges::lower_bound(twins_, token, {}, &Twin::token);
   if (twin == twins_.end() || twin->token != token) return std::nullopt;

@@ -10,6 +10,8 @@ namespace lockstep::grammar {
 // negated class, and an escape such as \n is two. So there an escape is matched as one stand-in, U+D800,
 // which no real text has. This is that class, in EBNF.
 inline constexpr const char* kCountedCharacter = R"([^"\\\u0000-\u001f])";
+// A second stand-in, which both that class and a free string match.
+inline constexpr const char* kSharedStandIn = R"([\ud801])";
 
 // The tokens as XGrammar sees them: first the model's, and then a twin of each that has a backslash, in which
 // stand-ins replace the escapes. A token is allowed if it or its twin is.
@@ -36,6 +38,7 @@ class Alphabet {
   void note(int32_t token, Unfinished& unfinished) const;
   void note_twin(int32_t token, Unfinished& unfinished) const;
   std::optional<int32_t> twin_of(int32_t token) const;
+  std::string for_any_string(int32_t twin) const;  // Its text, with the second stand-in for the first.
 
  private:
   struct Twin {

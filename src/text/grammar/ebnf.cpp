@@ -2,12 +2,17 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "core/error.h"
+#include "text/utf8.h"
 
 namespace lockstep::grammar {
 namespace {
 
 constexpr size_t kLongestRules = 1 << 20;
+constexpr size_t kMostTextsInARule = 64;
+constexpr size_t kLongestInlineClass = 400;  // A longer one, such as all letters, gets a rule.
 
 std::string class_member(char32_t character) {
   const auto code = static_cast<uint32_t>(character);
@@ -59,6 +64,30 @@ std::string Rules::add(const std::string& body) {
   return entry->second;
 }
 
+// A long list is split by first character into a tree of rules. In one rule, XGrammar would give up merging
+// the texts' beginnings, and then follow each by itself.
+Expression Rules::add_texts(std::vector<std::string_view> texts) {
+  std::ranges::sort(texts);
+  texts.erase(std::ranges::unique(texts).begin(), texts.end());
+  std::vector<Expression> options;
+  for (auto first = texts.begin(); first != texts.end();) {
+    const std::string_view start =
+        first->empty() || texts.size() <= kMostTextsInARule ? "" : text::first_character(*first);
+    const auto end = start.empty() ? first + 1 : std::find_if(first, texts.end(), [&](std::string_view each) {
+      return !each.starts_with(start);
+    });
+    // What the first and last of a sorted group share, all of it does.
+    std::string_view shared = *first;
+    while (!(end - 1)->starts_with(shared)) shared.remove_suffix(text::last_character(shared).size());
+    std::vector<std::string_view> rests;
+    for (; first != end; ++first) rests.push_back(first->substr(shared.size()));
+    options.emplace_back(string_literal(shared) +
+                         (rests.size() > 1 ? " " + add_texts(std::move(rests)).value() : ""));
+  }
+  const Expression body = any_of(options);
+  return body ? Expression(add(*body)) : std::nullopt;
+}
+
 Expression Rules::add(const Automaton& automaton, const std::function<std::string(const CharSet&)>& spell,
                       const std::string& ending) {
   if (automaton.empty()) return std::nullopt;
@@ -67,8 +96,11 @@ Expression Rules::add(const Automaton& automaton, const std::function<std::strin
   for (size_t state = 0; state < automaton.size(); ++state) {
     std::vector<std::string> options;
     if (automaton[state].accepts) options.push_back(ending);
-    for (const auto& [target, characters] : automaton[state].edges)
-      options.push_back(spell(characters) + " " + names[target]);
+    for (const auto& [target, characters] : automaton[state].edges) {
+      const std::string spelled = spell(characters);
+      options.push_back((spelled.size() > kLongestInlineClass ? add(spelled) : spelled) + " " +
+                        names[target]);
+    }
     define(names[state], fmt::format("{}", fmt::join(options, " | ")));
   }
   return names[0];

@@ -25,6 +25,7 @@ class Rules {
   void define(const std::string& name, const std::string& body);
   // The name of a rule with this body.
   std::string add(const std::string& body);
+  Expression add_texts(std::vector<std::string_view> texts);  // Matches each of them.
   // Matches the automaton's texts, each character as `spell` writes its class, and then `ending`.
   Expression add(const Automaton& automaton,
                  const std::function<std::string(const CharSet&)>& spell = character_class,

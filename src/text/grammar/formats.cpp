@@ -18,9 +18,11 @@ std::map<std::string, std::string, std::less<>> all_formats() {
   const std::string period_date = R"((\d{1,4}Y(\d{1,4}M(\d{1,6}D)?)?|\d{1,4}M(\d{1,6}D)?|\d{1,6}D))";
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
   const std::string ipv4 = octet + "(\\." + octet + "){3}";
-  const std::string domain = "([a-z0-9]+(-[a-z0-9]+)*\\.)+[a-z]{2,}";
+  const std::string label = "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*";
+  const std::string domain = "(" + label + "\\.)*" + label;
+  const std::string port = R"([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3})";
   const std::string in_uri = R"(([\w.~!$&'()*+,;=:@/?-]|%[0-9A-Fa-f]{2})*)";
-  const std::string uri = "https?://" + domain + R"((:[1-9]\d{0,3})?([/?])" + in_uri + ")?(#" + in_uri + ")?";
+  const std::string uri = "https?://" + domain + "(:(" + port + "))?([/?]" + in_uri + ")?(#" + in_uri + ")?";
   const auto uuid = [](const std::string& version, const std::string& variant) {
     const std::string hex = "[0-9a-fA-F]";
     return hex + "{8}-" + hex + "{4}-" + version + hex + "{3}-" + variant + hex + "{3}-" + hex + "{12}";
@@ -40,8 +42,8 @@ std::map<std::string, std::string, std::less<>> all_formats() {
       {"time", time},
       {"date-time", date + "T" + time},
       {"duration", "P(" + period_date + "(" + period_time + ")?|" + period_time + R"(|\d{1,4}W))"},
-      {"email", R"([\w%+-]+(\.[\w%+-]+)*@)" + domain},
-      {"hostname", "[a-z0-9](-?[a-z0-9]){0,30}(\\.[a-z0-9](-?[a-z0-9]){0,30}){0,3}"},
+      {"email", R"([\w%+'-]+(\.[\w%+'-]+)*@)" + domain + "\\.[A-Za-z]{2,}"},
+      {"hostname", "(?=.{1,63}$)" + domain},  // So no label is too long either.
       {"ipv4", ipv4},
       {"ipv6", ipv6},
       {"ipvanyaddress", ipv4 + "|" + ipv6},

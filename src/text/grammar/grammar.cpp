@@ -4,12 +4,12 @@
 #include <xgrammar/xgrammar.h>
 
 #include <algorithm>
-#include <ctime>
 #include <map>
 #include <mutex>
 
 #include "core/error.h"
 #include "text/grammar/alphabet.h"
+#include "text/grammar/time_limit.h"
 #include "text/grammar/translate.h"
 #include "text/grammar/xgrammar_log.h"
 
@@ -19,18 +19,11 @@ namespace {
 constexpr size_t kMostEntries = 1024;
 constexpr size_t kMostBytes = 256 << 20;
 constexpr int64_t kSharedMaskBytes = 64 << 20;  // For rules that several grammars have, such as a string's.
-constexpr double kSlowestMaskSeconds = 5;
+constexpr int kSlowestMaskSeconds = 5;
 
 std::string reason_in(const std::exception& error) {
   const std::string_view text = error.what();
   return printable(text.substr(0, std::min<size_t>(text.find('\n'), 200)));
-}
-
-// Unlike the clock's, this time stands still while a job is suspended.
-double thread_seconds() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
 }
 
 xgrammar::Grammar joined(const grammar::Translation& parts) {
@@ -88,14 +81,14 @@ void GrammarMatcher::fill_mask(std::span<uint32_t> mask) const {
                   .ndim = 1,
                   .dtype = xgrammar::GetBitmaskDLType(),
                   .shape = &words};
-  const double start = thread_seconds();
+  const grammar::TimeLimit limit(kSlowestMaskSeconds);
   try {
     state_->matcher.FillNextTokenBitmask(&tensor);
   } catch (const std::runtime_error& error) {
     throw GrammarError("the grammar cannot be followed: " + reason_in(error));
   }
   alphabet.fold_mask(wide, state_->uses_twins, state_->unfinished, mask);
-  if (thread_seconds() - start > kSlowestMaskSeconds)
+  if (limit.passed())
     throw GrammarError(fmt::format(
         "the grammar is too ambiguous: finding what may come next took more than the limit of {} s",
         kSlowestMaskSeconds));
@@ -104,9 +97,14 @@ void GrammarMatcher::fill_mask(std::span<uint32_t> mask) const {
 void GrammarMatcher::accept(int32_t token) {
   auto& [matcher, alphabet, uses_twins, unfinished] = *state_;
   try {
+    // Only a string of bounded length takes a twin, but in a union a free string may be at the same place.
+    const std::optional<int32_t> twin =
+        uses_twins && unfinished.escape.empty() ? alphabet.twin_of(token) : std::nullopt;
+    if (twin && matcher.AcceptToken(*twin)) {
+      matcher.Rollback(1);
+      if (matcher.AcceptString(alphabet.for_any_string(*twin))) return alphabet.note_twin(token, unfinished);
+    }
     if (!unfinished.escape.empty() || matcher.AcceptToken(token)) return alphabet.note(token, unfinished);
-    const std::optional<int32_t> twin = alphabet.twin_of(token);
-    if (uses_twins && twin && matcher.AcceptToken(*twin)) return alphabet.note_twin(token, unfinished);
   } catch (const std::runtime_error& error) {
     throw GrammarError("the grammar cannot be followed: " + reason_in(error));
   }

@@ -2,11 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
+#include "core/error.h"
 #include "text/grammar/alphabet.h"
 
 namespace lockstep::grammar {
 namespace {
 
+constexpr int64_t kMostOptionalEntries = 500;
+constexpr int64_t kMostCountedPlaces = 100'000;
 constexpr const char* kQuote = R"("\"")";
 constexpr const char* kEscape =
     R"("\\" (["\\/bfnrt] | "u" ([0-9a-cA-Ce-fE-F] [0-9a-fA-F] | [dD] [0-7]) [0-9a-fA-F] [0-9a-fA-F] | )"
@@ -53,6 +58,13 @@ std::string JsonSyntax::any_value() {
   return any_value_;
 }
 
+Expression JsonSyntax::one_of(const std::vector<const OrderedJson*>& values) {
+  std::vector<std::string> texts;
+  texts.reserve(values.size());
+  for (const OrderedJson* each : values) texts.push_back(json_line(*each));
+  return rules_.add_texts({texts.begin(), texts.end()});
+}
+
 std::string JsonSyntax::integer() { return rules_.add(R"("0" | "-"? [1-9] [0-9]{0,39})"); }
 
 std::string JsonSyntax::number() {
@@ -67,9 +79,10 @@ Expression JsonSyntax::string(int64_t shortest, int64_t longest) {
     rest_of_string_ = rules_.reserve();
     // The lookahead lists what can follow a string. With it, XGrammar settles nearly every token once for
     // the grammar, rather than at each step.
-    rules_.define(rest_of_string_,
-                  fmt::format(R"({0} | {1} {3} | {2} {3} (=[ \n,:}}\]]))", kQuote,
-                              character_class(unescaped()), rules_.add(kEscape), rest_of_string_));
+    rules_.define(
+        rest_of_string_,
+        fmt::format(R"({0} | {1} {3} | {2} {3} (=[ \n,:}}\]]))", kQuote, character_class(unescaped()),
+                    rules_.add(fmt::format("{} | {}", kEscape, kSharedStandIn)), rest_of_string_));
   }
   return fmt::format("{} {}", kQuote, rest_of_string_);
 }
@@ -98,6 +111,13 @@ Expression JsonSyntax::list(std::string_view open, const ListShape& shape, std::
   const int64_t entries = std::ssize(shape.entries);
   const bool most_counts = shape.most != kUnbounded && (shape.further || shape.most < entries);
   const int64_t top = std::min(entries, std::max<int64_t>(most_counts ? shape.most : shape.least, 1));
+  // XGrammar's work grows with the square of the entries that may come next.
+  const auto optional = std::ranges::count(shape.entries, false, &ListEntry::required);
+  if (!shape.positional && optional > kMostOptionalEntries)
+    fail("an object has {} properties that are not required; the limit is {}", optional,
+         kMostOptionalEntries);
+  if (!shape.positional && entries * top > kMostCountedPlaces)
+    fail("minProperties or maxProperties cannot be enforced for an object of {} properties", entries);
   const std::string closing = inner_space_ + " " + string_literal(close);
   const auto as_rule = [&](const Expression& body) {
     return body ? Expression(rules_.add(*body)) : std::nullopt;

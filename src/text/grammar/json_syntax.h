@@ -28,6 +28,7 @@ class JsonSyntax {
   JsonSyntax(Rules& rules, Languages& languages, bool compact);
 
   std::string any_value();
+  Expression one_of(const std::vector<const OrderedJson*>& values);
   static std::string value(const OrderedJson& value) { return string_literal(json_line(value)); }
   std::string integer();
   std::string number();

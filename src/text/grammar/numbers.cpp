@@ -16,10 +16,17 @@ constexpr long double kLargestInteger = INT64_MAX - 1;
 constexpr long double kLargestDecimal = 1e15L;
 constexpr int64_t kLargestStep = 1000;
 
+// OpenAPI's.
+const std::map<std::string, std::pair<long double, long double>> kIntegerFormats = {
+    {"int8", {INT8_MIN, INT8_MAX}},    {"int16", {INT16_MIN, INT16_MAX}}, {"int32", {INT32_MIN, INT32_MAX}},
+    {"int64", {INT64_MIN, INT64_MAX}}, {"uint8", {0, UINT8_MAX}},         {"uint16", {0, UINT16_MAX}},
+    {"uint32", {0, UINT32_MAX}},       {"uint64", {0, UINT64_MAX}}};
+
 // XGrammar's regex for a range without bounds allows leading zeros, and that for an empty one the empty text.
+// From 10 digits on, six decimals would be more than a double holds, and could round onto a bound.
 Automaton matching(Languages& languages, const std::string& regex) {
   const Language number =
-      parse_regex(languages, R"((?!-0(\.0*)?$)-?(0|[1-9]\d*)(\.\d+)?)", RegexMatch::Whole);
+      parse_regex(languages, R"((?!-0(\.0*)?$|-?\d{10,}\.)-?(0|[1-9]\d*)(\.\d+)?)", RegexMatch::Whole);
   return languages.automaton(languages.both({parse_regex(languages, regex, RegexMatch::Whole), number}));
 }
 
@@ -63,6 +70,12 @@ NumberLimits::NumberLimits(const Schema& schema, const Conditions& conditions)
   tighten("exclusiveMinimum", true, 1, lower_);
   tighten("maximum", false, -1, upper_);
   tighten("exclusiveMaximum", true, -1, upper_);
+  for (const OrderedJson* format : conditions.values_of("format")) {
+    const auto range = kIntegerFormats.find(format->get<std::string>());
+    if (range == kIntegerFormats.end()) continue;
+    if (!lower_ || lower_->value < range->second.first) lower_ = {range->second.first};
+    if (!upper_ || upper_->value > range->second.second) upper_ = {range->second.second};
+  }
   for (const OrderedJson* step : conditions.values_of("multipleOf")) {
     const bool fits = type_of(*step) == kInteger && step->get<double>() <= kLargestStep;
     if (fits) step_ = std::lcm(std::max<int64_t>(step_, 1), step->get<int64_t>());
@@ -115,7 +128,7 @@ Expression NumberLimits::rule(bool integer, Rules& rules, Languages& languages, 
     const char* keyword = !lower_ ? (upper_->exclusive ? "exclusiveMaximum" : "maximum")
                                   : (lower_->exclusive ? "exclusiveMinimum" : "minimum");
     schema_.refuse(conditions_, keyword,
-                   "cannot be enforced: no number in its range has at most 15 digits and 6 decimals");
+                   "cannot be enforced: no number in its range is short enough to be written");
   }
   return rules.add(automaton);
 }

@@ -13,6 +13,32 @@ bool share_no_value(const Conditions& a, const Conditions& b) {
   return together.stated_types() == 0;
 }
 
+// One for each way to choose among the branches that are still open, as in a union of unions. Where there
+// are too many, some stay unchosen, which only makes them harder to tell apart.
+std::vector<Conditions> cases_of(Schema& schema, const Conditions& conditions) {
+  constexpr size_t kMostCases = 32;
+  std::vector<Conditions> cases;
+  std::vector<Conditions> open = {conditions};
+  for (size_t expanded = 0; !open.empty();) {
+    Conditions next = std::move(open.back());
+    open.pop_back();
+    if (next.choices.empty() || expanded >= kMostCases) {
+      cases.push_back(std::move(next));
+      continue;
+    }
+    const auto [holder, keyword] = next.choices.back();
+    next.choices.pop_back();
+    for (const OrderedJson& branch : holder->at(keyword)) schema.add(branch, open.emplace_back(next));
+    expanded += holder->at(keyword).size();
+  }
+  return cases;
+}
+
+bool is_object(const Conditions& conditions) {
+  const bool has_keys = !conditions.values_of("properties").empty() || !conditions.required_keys().empty();
+  return conditions.stated_types() == kObject || (conditions.stated_types() == kAnyType && has_keys);
+}
+
 Conditions on_property(Schema& schema, const Conditions& object, const std::string& key) {
   Conditions conditions;
   for (const OrderedJson* properties : object.values_of("properties")) {
@@ -60,24 +86,24 @@ bool tell_objects_apart(Schema& schema, const Conditions& ours, const Conditions
 void rule_out_other_branches(Schema& schema, const OrderedJson& holder, size_t chosen,
                              Conditions& conditions) {
   const OrderedJson& branches = holder.at("oneOf");
-  const bool is_object =
-      conditions.stated_types() == kObject ||
-      (conditions.stated_types() == kAnyType &&
-       !(conditions.values_of("properties").empty() && conditions.required_keys().empty()));
+  const std::vector<Conditions> our_cases = cases_of(schema, conditions);
   OrderedJson extra = {{"type", "object"}};
   bool relies_on_object = false;
   for (size_t other = 0; other < branches.size(); ++other) {
     if (other == chosen) continue;
-    const Conditions theirs = schema.conditions_of(branches[other]);
-    if (share_no_value(conditions, theirs)) continue;
-    relies_on_object = true;
-    const bool told_apart = is_object && ((theirs.stated_types() & kObject) == 0 ||
-                                          tell_objects_apart(schema, conditions, theirs, extra));
-    if (told_apart) continue;
-    schema.refuse(
-        holder, "oneOf",
-        fmt::format("cannot be enforced: a value might satisfy both branch {} and branch {}. Use anyOf",
-                    chosen, other));
+    for (const Conditions& theirs : cases_of(schema, schema.conditions_of(branches[other]))) {
+      for (const Conditions& ours : our_cases) {
+        if (share_no_value(ours, theirs)) continue;
+        relies_on_object = true;
+        if (is_object(ours) &&
+            ((theirs.stated_types() & kObject) == 0 || tell_objects_apart(schema, ours, theirs, extra)))
+          continue;
+        schema.refuse(
+            holder, "oneOf",
+            fmt::format("cannot be enforced: a value might satisfy both branch {} and branch {}. Use anyOf",
+                        chosen, other));
+      }
+    }
   }
   if (relies_on_object) schema.add_new(std::move(extra), conditions);
 }

@@ -21,7 +21,11 @@ struct Characters {
   CharSet wide = narrow;
 
   Characters operator~() const { return {~wide, ~narrow}; }
-  Characters operator|(const Characters& other) const { return {narrow | other.narrow, wide | other.wide}; }
+  Characters operator|(const Characters& other) const {
+    if (narrow == ~other.wide && wide == ~other.narrow)
+      return {CharSet::all()};  // Such as [\s\S], in any reading.
+    return {narrow | other.narrow, wide | other.wide};
+  }
   std::optional<char32_t> only_member() const {
     const auto& ranges = wide.ranges();
     return ranges.size() == 1 && ranges[0].first == ranges[0].last ? std::optional(ranges[0].first)

@@ -10,7 +10,6 @@
 namespace lockstep::grammar {
 namespace {
 
-constexpr int64_t kMostAdditions = 200'000;
 constexpr size_t kMostParts = 64;
 constexpr double kLargestCount = 1e9;  // A larger upper bound is as good as none.
 
@@ -226,8 +225,8 @@ const OrderedJson& Schema::referenced_by(const OrderedJson& part) const {
 }
 
 void Schema::add(const OrderedJson& part, Conditions& conditions) {
-  if (++additions_ > kMostAdditions)
-    fail("the schema is too intricate: it unfolds into more than the limit of {} parts", kMostAdditions);
+  if (time_limit_.passed())
+    fail("it is too intricate: translating it passes the limit of {} s", time_limit_.seconds());
   if (std::ranges::count(being_added_, &part) > 0)
     refuse(part, "$ref", "leads back to itself before it says anything");
   check(part);

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/json.h"
+#include "text/grammar/time_limit.h"
 
 namespace lockstep::grammar {
 
@@ -75,7 +76,7 @@ class Schema {
   std::set<const OrderedJson*> checked_;
   std::vector<const OrderedJson*> being_added_;
   std::set<std::string> unknown_keys_;
-  int64_t additions_ = 0;
+  TimeLimit time_limit_{3};
 };
 
 }  // namespace lockstep::grammar

@@ -97,11 +97,8 @@ class SchemaRules {
   }
 
   Expression values(const Conditions& conditions) {
+    if (const auto listed = allowed_values(conditions)) return syntax_.one_of(*listed);
     std::vector<Expression> options;
-    if (const auto listed = allowed_values(conditions)) {
-      for (const OrderedJson* value : *listed) options.emplace_back(JsonSyntax::value(*value));
-      return any_of(options);
-    }
     const unsigned types = intended_types(conditions);
     if (types == kAnyType && keyword_for(kAnyType, conditions).empty()) return syntax_.any_value();
     if ((types & kObject) != 0) options.push_back(object(conditions));
@@ -348,7 +345,10 @@ std::string add_schema_rules(const OrderedJson& schema, Rules& rules, Languages&
                              JsonSyntax& syntax, std::set<std::string>& unknown_keys) {
   Schema parts(schema);
   const Expression root = SchemaRules(parts, rules, languages, syntax).rule(parts.conditions_of(schema));
-  if (!root) fail("no value satisfies the schema: its keywords contradict each other");
+  if (!root)
+    fail(
+        "no value satisfies the schema: its keywords contradict each other, or leave only values that are "
+        "never written, such as a uri that is not http or an integer past 64 bits");
   unknown_keys.insert(parts.unknown_keys().begin(), parts.unknown_keys().end());
   return *root;
 }

@@ -5,11 +5,13 @@
 #include "core/error.h"
 #include "text/grammar/regex.h"
 #include "text/grammar/schema_rules.h"
+#include "text/pattern.h"
 
 namespace lockstep::grammar {
 namespace {
 
 constexpr size_t kLongestSource = 256 << 10;
+constexpr int kLongestRun = 300;
 
 // Adds what `translate` is about to the text of its Error.
 std::string about(std::string_view item, const std::function<std::string()>& translate) {
@@ -59,17 +61,32 @@ std::string lead_of(Reasoning reasoning, const Tokenizer& tokenizer) {
 }
 
 std::string choice_of(const std::string& list, Rules& rules) {
-  std::vector<Expression> options;
-  for (const Json& text : parse_json(list, "the choices"))
-    options.emplace_back(string_literal(text.get<std::string>()));
-  return rules.add(any_of(options).value());
+  const std::vector<std::string> texts = parse_json(list, "the choices");
+  return rules.add_texts({texts.begin(), texts.end()}).value();
+}
+
+// XGrammar's time and memory grow with the square of a run of items that may be empty, and it cannot be
+// interrupted. So the items of each alternative are counted first.
+const std::string& without_long_runs(const std::string& ebnf) {
+  static const text::Pattern kItem =
+      text::Pattern::regex(R"re(#.*+|"(?:[^"\\]++|\\.)*+"|\[(?:[^]\\]++|\\.)*+]|::=|[\w.-]++|[|()])re");
+  std::vector<int> runs = {0};  // For each open parenthesis.
+  for (auto found = kItem.find(ebnf); found; found = kItem.find(ebnf, found->end)) {
+    const char first = ebnf[found->begin];
+    if (first == '(') runs.push_back(0);
+    if (first == ')' && runs.size() > 1) runs.pop_back();
+    if (first == '|' || first == ':') runs.back() = 0;
+    if (std::string_view("(|:#").find(first) == std::string_view::npos && ++runs.back() > kLongestRun)
+      fail("one of its alternatives has more than the limit of {} items", kLongestRun);
+  }
+  return ebnf;
 }
 
 std::string answer_of(const GrammarSpec& spec, std::set<std::string>& unknown_keys) {
   using enum GrammarSpec::Kind;
   if (spec.source.size() > kLongestSource)
     fail("it has {} bytes; the limit is {}", spec.source.size(), kLongestSource);
-  if (spec.kind == None || spec.kind == Ebnf) return spec.source;
+  if (spec.kind == None || spec.kind == Ebnf) return without_long_runs(spec.source);
   Rules rules;
   Languages languages;
   if (spec.kind == Choice) return rules.with_root(choice_of(spec.source, rules));

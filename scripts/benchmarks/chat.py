@@ -65,10 +65,13 @@ def prompts() -> None:
         for _ in range(10_000)
     ]
     requests = [{"messages": chat, "max_tokens": 0} for chat in chats]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(MODEL)
     longer = ROOT / "tests" / "fixtures" / "chat_templates" / "thinking.jinja"
     for name, flags in [("SmolLM2's template", []), ("one like Qwen3's", ["--chat-template", str(longer)])]:
-        options = {"chat_template": longer.read_text() if flags else None, "add_generation_prompt": True}
+        options: Record = {
+            "chat_template": longer.read_text() if flags else None,
+            "add_generation_prompt": True,
+        }
         ours, theirs = [], []
         for _ in range(TURNS):
             _, summary = run_job(requests, *flags)

@@ -21,6 +21,7 @@ constexpr int kOutOfTime = 128 + SIGPROF;  // The helper's status when its timer
 // and templates look for them in earlier answers.
 std::vector<std::string> control_tokens(const ChatTemplates& templates, const NamedTokens& tokens) {
   std::vector<std::string> controls;
+  controls.reserve(tokens.special.size());
   for (const auto& entry : tokens.special) controls.push_back(entry.first);
   for (const std::string& token : tokens.other_added) {
     if (token == kThinkOpen || token == kThinkClose || token == kCallOpen || token == kCallClose) continue;

@@ -65,19 +65,22 @@ std::string choice_of(const std::string& list, Rules& rules) {
   return rules.add_texts({texts.begin(), texts.end()}).value();
 }
 
-// XGrammar's time and memory grow with the square of a run of items that may be empty, and it cannot be
+// XGrammar's time and memory grow steeply with a run of items that may be empty, and it cannot be
 // interrupted. So the items of each alternative are counted first.
-const std::string& without_long_runs(const std::string& ebnf) {
+std::string without_long_runs(const std::string& ebnf) {
   static const text::Pattern kItem =
-      text::Pattern::regex(R"re(#.*+|"(?:[^"\\]++|\\.)*+"|\[(?:[^]\\]++|\\.)*+]|::=|[\w.-]++|[|()])re");
+      text::Pattern::regex(R"re(#.*+|"(?:[^"\\]++|\\.)*+"|\[(?:[^]\\]++|\\.)*+]|::=|[\w.-]++|[|()?*])re");
   std::vector<int> runs = {0};  // For each open parenthesis.
   for (auto found = kItem.find(ebnf); found; found = kItem.find(ebnf, found->end)) {
     const char first = ebnf[found->begin];
     if (first == '(') runs.push_back(0);
     if (first == ')' && runs.size() > 1) runs.pop_back();
     if (first == '|' || first == ':') runs.back() = 0;
-    if (std::string_view("(|:#").find(first) == std::string_view::npos && ++runs.back() > kLongestRun)
-      fail("one of its alternatives has more than the limit of {} items", kLongestRun);
+    if (std::string_view("(|:#").find(first) == std::string_view::npos)
+      runs.back() += first == '?' || first == '*' ? 4 : 1;
+    if (runs.back() > kLongestRun)
+      fail("one of its alternatives has more than the limit of {} items, where an optional one counts as 5",
+           kLongestRun);
   }
   return ebnf;
 }

@@ -286,6 +286,8 @@ def test_a_template_that_fails_or_passes_a_limit_fails_only_that_request(tmp_pat
         "1 // 0": "the chat template failed: integer division",
         "messages.__class__.__name__": "unsafe",
         "messages.append(1)": "unsafe",
+        "''.__class__.__name__": "unsafe",
+        "messages[0].pop('role')": "unsafe",
         "dict.update(messages[0], a=1)": "no attribute 'update'",
         "namespace(__html__=1)": "may not have the attribute",
         "9 ** (9 ** (8 + messages | length))": "stopped at the limit of 2 s",

@@ -22,6 +22,7 @@ UNUSABLE = 127  # The engine then tries another Python.
 try:
     import jinja2
     import jinja2.ext
+    import jinja2.runtime
     import jinja2.sandbox
     from jinja2 import nodes
 except ImportError:
@@ -72,6 +73,20 @@ class DictMaker:
         return dict(*sources, **values)
 
 
+class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Gives its base's answers, but sooner for the lookups that take half of a template's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, PlainNamespace, jinja2.runtime.LoopContext):
+            return not attr.startswith("_")
+        return bool(super().is_safe_attribute(obj, attr, value))
+
+
 def raise_exception(message: object) -> NoReturn:
     raise Refusal(f"the chat template refuses these messages: {message}")
 
@@ -89,7 +104,7 @@ def to_json(
 
 
 def make_environment(local_time: int) -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = to_json
@@ -218,6 +233,18 @@ def with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
+def texts_in(value: Any) -> list[str]:
+    texts, pending = [], [value]
+    for item in pending:
+        if isinstance(item, str):
+            texts.append(item)
+        elif isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list):
+            pending += item
+    return texts
+
+
 class StandIns:
     """One for each character that can begin a control token. They are lone surrogates, which no request or
     template can hold."""
@@ -247,7 +274,7 @@ class ControlTokenGuard:
 
     def pieces(self, render: Callable[[Any], str], request: Any) -> list[str]:
         text = render(request)
-        if with_texts_changed(request, lambda each: self._firsts.sub("", each)) == request:
+        if not self._firsts.search("".join(texts_in(request))):
             return [text]
         stand_ins = self._stand_ins_absent_from(text + repr(request))
 

@@ -38,7 +38,8 @@ std::vector<Request> make_requests(const Flags& flags, const Session& session) {
   const int64_t highest_id = std::clamp<int64_t>(session.info().vocab - 1, 1, 999);
   std::vector<Request> requests(flags.prompt ? 1 : flags.batch);
   for (size_t row = 0; row < requests.size(); ++row) {
-    auto& [prompt, decoding] = requests[row];
+    Tokens& prompt = requests[row].prompt;
+    Decoding& decoding = requests[row].decoding;
     if (flags.prompt) {
       prompt = session.tokenizer()->encode(*flags.prompt, true);
     } else {

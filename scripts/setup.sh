@@ -4,7 +4,7 @@
 BUILD_PACKAGES=(
   g++ cmake ninja-build ccache pkgconf openmpi-bin libopenmpi-dev libcli11-dev libfmt-dev libspdlog-dev
   nlohmann-json3-dev libinih-dev libpcre2-dev libutf8proc-dev libsentencepiece-dev libzip-dev libxxhash-dev
-  python3-venv python3-jinja2 ca-certificates
+  zlib1g-dev libzstd-dev python3-venv python3-jinja2 ca-certificates
 )
 
 need_packages() {

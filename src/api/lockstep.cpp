@@ -65,6 +65,7 @@ class EngineGenerator final : public Generator {
     const RequestOutline outline = outline_request(json);
     const InputLine input{{position + 1, std::string(json), std::ssize(json) > kLongestRequestLine},
                           position,
+                          position,
                           outline.custom_id.empty() ? fmt::format("\"{}\"", position) : outline.custom_id,
                           outline.enveloped()};
     submit_when_wanted(parser_.parse(input), [&format = format_, done = std::move(done)](

@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string_view>
 #include <utility>
 
@@ -83,7 +84,24 @@ const CudaPlugin& load_plugin() {
   return *find_entry<decltype(lockstep_cuda_plugin)>(library, "lockstep_cuda_plugin", path)();
 }
 
+bool has_nvidia_pci_device() {
+  std::error_code ignored;
+  for (const auto& device : std::filesystem::directory_iterator("/sys/bus/pci/devices", ignored)) {
+    std::string vendor;
+    std::ifstream(device.path() / "vendor") >> vendor;
+    if (vendor == "0x10de") return true;
+  }
+  return false;
+}
+
 }  // namespace
+
+bool may_have_gpu() {
+  const char* plugin = std::getenv("LOCKSTEP_CUDA_PLUGIN");
+  // The driver stays loaded, since the plug-in is about to need it.
+  return (plugin != nullptr && *plugin != '\0') || has_nvidia_pci_device() ||
+         dlopen("libcuda.so.1", RTLD_LAZY | RTLD_LOCAL) != nullptr;
+}
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
   return load_plugin().make_backend(options);

@@ -6,6 +6,9 @@
 // It is the file that LOCKSTEP_CUDA_PLUGIN names, or else ../lib/liblockstep_cuda.so from the program.
 namespace lockstep {
 
+// False only for a machine with no sign of an NVIDIA GPU: no such device, no driver, and no plug-in named.
+bool may_have_gpu();
+
 // On GPU options.local_rank modulo the GPU count. If none can be used, throws an Error that says why and
 // what to do: no plug-in, a missing library or driver, versions that do not match, a GPU that is too old.
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options);

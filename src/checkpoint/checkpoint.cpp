@@ -1,11 +1,26 @@
 #include "checkpoint/checkpoint.h"
 
+#include <sys/stat.h>
+
 #include "checkpoint/checksum.h"
+#include "core/error.h"
 
 namespace lockstep {
 
 std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage) {
   return Checksum::of(checkpoint.config.dump() + fingerprint_files(checkpoint.files, coverage));
+}
+
+std::string files_stamp_of(const Checkpoint& checkpoint) {
+  std::string facts = checkpoint.config.dump();
+  for (const std::filesystem::path& path : checkpoint.files) {
+    struct stat file{};
+    if (::stat(path.c_str(), &file) != 0) fail_errno("examine", path.string());
+    // Unlike the time of modification, that of the last change cannot be set back.
+    facts += fmt::format("\n{} {} {} {}.{}", std::filesystem::absolute(path).string(), file.st_ino,
+                         file.st_size, file.st_ctim.tv_sec, file.st_ctim.tv_nsec);
+  }
+  return Checksum::of(facts);
 }
 
 std::string usual_tokenizer(const JsonObject& config) {

@@ -24,6 +24,9 @@ struct Checkpoint {
 // Changes when the config or the weights do, but not when the folder moves.
 std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage);
 
+// Changes when the config does, or a file is written, replaced or moved. It reads none of them.
+std::string files_stamp_of(const Checkpoint& checkpoint);
+
 // The hub name of the tokenizer that a GPT-J, GPT-2 or GPT-NeoX with this vocabulary uses; empty if none
 // fits.
 std::string usual_tokenizer(const JsonObject& config);

@@ -1,6 +1,7 @@
 #include "checkpoint/hub.h"
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/hub_program.h"
@@ -46,14 +47,19 @@ fs::path resolve_model(const std::string& folder_or_hub_name, Fetch what, const 
 
   // A mistyped models/gpt2 must not download what a stranger has published under that name.
   const bool may_download = !fs::is_directory(fs::path(name).parent_path(), ignored);
-  log::info("asking huggingface_hub for {}{}", what == Fetch::Model ? "" : "the tokenizer of ", name);
+  const std::string wanted = std::array{"model", "config", "tokenizer"}.at(static_cast<size_t>(what));
+  log::info("asking huggingface_hub for {}{}", what == Fetch::Model ? "" : "the " + wanted + " of ", name);
   const Json answer =
-      ask_hub_library({name, revision.empty() ? "main" : revision,
-                       what == Fetch::Model ? "model" : "tokenizer", may_download ? "hub" : "cache"});
+      ask_hub_library({name, revision.empty() ? "main" : revision, wanted, may_download ? "hub" : "cache"});
   if (answer.contains("error")) fail("there is no folder \"{}\", and {}", name, answer.value("error", ""));
   if (const std::string doubt = answer.value("warning", ""); !doubt.empty())
     log::warn("{} runs without files that it may have: {}", name, doubt);
   return answer.value("folder", "");
+}
+
+std::string commit_of(const fs::path& folder) {
+  const fs::path whole = folder.empty() ? folder : fs::canonical(folder);
+  return whole.parent_path().filename() == "snapshots" ? whole.filename() : "";
 }
 
 }  // namespace lockstep

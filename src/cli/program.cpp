@@ -17,7 +17,9 @@ namespace lockstep {
 namespace {
 
 void describe(CLI::App& app, const About& about) {
-  app.footer("Example:\n  " + about.example);
+  app.footer(fmt::format(
+      "Example:\n  {}\n\nExit status:\n  0 done\n  1 failed\n  2 wrong usage\n{}  4 stopped by a signal",
+      about.example, about.own_exit_status.empty() ? "" : "  " + about.own_exit_status + "\n"));
   app.set_version_flag("--version", fmt::format("lockstep {}", version()));
 }
 
@@ -106,6 +108,7 @@ void Command::option(const std::string& name, const std::string& value_name, con
   CLI::Option* option = app_->add_option(name, set_each, help)->type_name(value_name);
   if (count == Count::Required) option->required();
   if (count == Count::Many) option->take_all();
+  if (count == Count::Rest) option->required()->expected(1, -1)->take_all()->allow_extra_args();
 }
 
 void Command::flag(const std::string& name, const std::string& help, bool& target, bool value) {

@@ -18,14 +18,20 @@ struct About {
   std::string name;
   std::string summary;
   std::string example;
-  std::string other_name;  // Of a subcommand, if it has one.
+  std::string other_name;       // Of a subcommand, if it has one.
+  std::string own_exit_status;  // Such as "3 done, but ...", if it has one.
 };
 
 // Declares a command's arguments. A name without dashes is positional; "--a,--b" gives two names. What the
 // arguments are stored in must outlive run_program().
 class Command {
  public:
-  enum class Count { Optional, Required, Many };
+  enum class Count {
+    Optional,
+    Required,
+    Many,
+    Rest
+  };  // The last takes all positional arguments that are left.
   using Setter = std::function<void(const std::string&)>;
   // Runs on every rank once the arguments are read, and returns the exit status.
   using Action = std::function<int(World&)>;

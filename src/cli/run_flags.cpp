@@ -27,7 +27,7 @@ int64_t parse_size(const std::string& text) {
 }
 
 void add_device_flag(Command& command, RunOptions& options) {
-  command.option("--device", "auto|cuda|cpu", "auto takes a usable GPU, else the CPU",
+  command.option("--device", "auto|cuda|cpu", "Default: auto, which takes a usable GPU, else the CPU",
                  [&](const std::string& name) { options.device = device_named(name); });
 }
 
@@ -35,9 +35,9 @@ void add_device_flags(Command& command, RunOptions& options) {
   command.heading("Device");
   add_device_flag(command, options);
   command.option("--dtype", "auto|fp32|fp16|bf16",
-                 "Of weights and activations; auto is bf16 for a model stored so, else fp16",
+                 "Of weights and activations (default: auto, which is bf16 for a model stored so, else fp16)",
                  [&](const std::string& name) { options.dtype = dtype_named(name); });
-  command.option("--quantize,-q,--quantization", "int8|int4|fp8", "Smaller weights",
+  command.option("--quantize,-q,--quantization", "int8|int4|fp8", "Smaller weights (default: as stored)",
                  [&](const std::string& name) { options.quantization = quantization_named(name); });
   command.option("--kv-dtype,--kv-cache-dtype", "fp32|fp16|bf16|fp8",
                  "Of the attention cache (default: what suits --dtype and the model)",
@@ -58,7 +58,12 @@ void add_model_or_preset_flags(Command& command, RunOptions& options) {
       "--preset", "NAME",
       "Random weights: gptj-6b, mamba-130m, mamba-1.4b, mamba-2.8b, mamba2-2.7b, llama2-7b or smollm2-135m",
       options.preset);
-  command.integer("--layers", "Shortens a preset", options.preset_layers, 1, 1024);
+  command.integer("--layers", "Shortens a preset (default: all of its layers)", options.preset_layers, 1,
+                  1024);
+}
+
+void add_tokenizer_flag(Command& command, RunOptions& options) {
+  command.text("--tokenizer", "M", "A folder or a hub name (default: the model's own)", options.tokenizer);
 }
 
 void require_model_or_preset(const RunOptions& options) {
@@ -72,12 +77,15 @@ void add_run_flags(Command& command, RunOptions& options) {
   command.heading("Ranks, memory and batching");
   command.integer("--tp", "Ranks that split each layer (default: those left over)", options.tensor_ranks, 1,
                   4096);
-  command.integer("--pp", "Pipeline stages, each with a share of the layers", options.stages, 1, 4096);
-  command.integer("--dp", "Replicas of the model, each with a share of the requests", options.replicas, 1,
+  command.integer("--pp", "Pipeline stages, each with a share of the layers (default 1)", options.stages, 1,
                   4096);
-  command.integer("--max-batch,--max-num-seqs", "Sequences in flight (default: fits the device)",
+  command.integer("--dp", "Replicas of the model, each with a share of the requests (default 1)",
+                  options.replicas, 1, 4096);
+  command.integer("--max-batch,--max-num-seqs",
+                  "Sequences in flight (default: 64 on a CPU and 768 on a GPU, or what fits)",
                   options.max_batch, 1, 16384);
-  command.integer("--step-tokens,--max-num-batched-tokens", "Tokens in one step (default: fits the device)",
+  command.integer("--step-tokens,--max-num-batched-tokens",
+                  "Tokens in one step (default: 512 on a CPU and 4096 on a GPU, or what fits)",
                   options.step_tokens, 1, 65536);
   command.option("--memory-limit", "SIZE", "Per rank, such as 12G (default and limit: most of what is free)",
                  [&](const std::string& size) { options.memory_limit = parse_size(size); });

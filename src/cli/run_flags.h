@@ -15,6 +15,7 @@ void add_revision_flag(Command& command, std::string& revision);
 // --model, or --preset with --layers. After parsing, check that exactly one was given.
 void add_model_or_preset_flags(Command& command, RunOptions& options);
 void require_model_or_preset(const RunOptions& options);
+void add_tokenizer_flag(Command& command, RunOptions& options);
 
 // The device flags, and those for the rank layout, memory, batching, the profile and the watchdog.
 void add_run_flags(Command& command, RunOptions& options);

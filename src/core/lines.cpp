@@ -1,18 +1,37 @@
 #include "core/lines.h"
 
+#include <poll.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 #include "core/error.h"
 
 namespace lockstep {
 
-ByteSource bytes_of_file(const File& file, int64_t offset) {
-  return [&file, offset]() mutable {
-    std::string block(256 << 10, '\0');
+ByteSource bytes_of_file(const File& file, int64_t offset, int64_t block_bytes) {
+  return [&file, offset, block_bytes]() mutable {
+    std::string block(block_bytes, '\0');
     block.resize(file.read_up_to(offset, block.data(), std::ssize(block)));
     offset += std::ssize(block);
     return block;
+  };
+}
+
+ByteSource bytes_of_stream(const File& file, const std::atomic<bool>& cancelled) {
+  return [&file, &cancelled]() -> std::string {
+    constexpr int kCancelCheckMilliseconds = 100;
+    std::string block(64 << 10, '\0');
+    while (!cancelled) {
+      pollfd waiting{file.descriptor(), POLLIN, 0};
+      if (::poll(&waiting, 1, kCancelCheckMilliseconds) == 0) continue;
+      const ssize_t count = ::read(file.descriptor(), block.data(), block.size());
+      if (count >= 0) return block.substr(0, count);
+      if (errno != EINTR && errno != EAGAIN) fail_errno("read", file.path().string());
+    }
+    return {};
   };
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <string>
@@ -24,7 +25,10 @@ enum class LineEnds {
 using ByteSource = std::function<std::string()>;
 
 // From `offset` on, in blocks of one size. The file must be regular, and outlive the source.
-ByteSource bytes_of_file(const File& file, int64_t offset = 0);
+ByteSource bytes_of_file(const File& file, int64_t offset = 0, int64_t block_bytes = 256 << 10);
+// As they come, from any file. It ends soon after another thread sets `cancelled`. Both must outlive the
+// source.
+ByteSource bytes_of_stream(const File& file, const std::atomic<bool>& cancelled);
 ByteSource bytes_of_text(std::string text);
 
 // Reads lines as they arrive, in bounded memory. Blank lines and byte order marks are dropped.

@@ -1,6 +1,6 @@
 # Scheduling and decoding, which need no model, device or rank.
 lockstep_library(scheduling
-  SOURCES engine.cpp
+  SOURCES engine.cpp job_size.cpp
           decoding/beam_search.cpp decoding/generation.cpp decoding/hypothesis.cpp decoding/ngram_index.cpp
           decoding/request.cpp decoding/sampling.cpp
           scheduling/block_pool.cpp scheduling/cache_groups.cpp scheduling/scheduler.cpp scheduling/sequence_cache.cpp

@@ -10,6 +10,9 @@ namespace lockstep {
 
 enum class Device { Auto, Cuda, Cpu };
 
+// Only with the first are weights downloaded, and may the model be loaded.
+enum class WeightFiles { Needed, CheckedIfThere, Ignored };
+
 inline constexpr std::pair<const char*, KvType> kKvTypeNames[] = {
     {"fp32", KvType::F32}, {"fp16", KvType::F16}, {"bf16", KvType::BF16}, {"fp8", KvType::Fp8}};
 
@@ -23,7 +26,8 @@ struct RunOptions {
   int64_t preset_layers = 0;
   std::optional<JsonObject> fallback_config;  // As in OpenOptions.
   std::string tokenizer;                      // A folder or a hub name; empty for the model's own.
-  bool load_tokenizer = true;                 // False for a program that handles only ids.
+  WeightFiles weight_files = WeightFiles::Needed;
+  bool load_tokenizer = true;  // False for a program that handles only ids.
 
   Device device = Device::Auto;
   std::optional<DType> dtype;

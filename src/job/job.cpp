@@ -47,16 +47,19 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   JobStamp stamp;
   world.on_first_rank([&] { stamp = leader->review(session, front); });
   share(world, stamp);
+  bool has_all_results = leader && leader->has_all_results();
+  share(world, has_all_results);
+  const auto answer = [&](Engine& engine) {
+    if (leader) {
+      leader->lead(session, engine, front.parser);
+    } else {
+      serve_dispatcher(world, session, engine, {stamp, session.tokenizer()});
+    }
+  };
 
   JobSummary summary;
   try {
-    session.run([&](Engine& engine) {
-      if (leader) {
-        leader->lead(session, engine, front.parser);
-      } else {
-        serve_dispatcher(world, session, engine, {stamp, session.tokenizer()});
-      }
-    });
+    if (!has_all_results) session.run(answer);
     world.on_first_rank([&] { summary = leader->finish(); });
   } catch (...) {
     if (leader) leader->abandon();

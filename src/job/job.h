@@ -2,6 +2,7 @@
 
 #include "engine/run_options.h"
 #include "job/progress.h"
+#include "job/result_file.h"
 #include "job/summary.h"
 #include "parallel/world.h"
 
@@ -14,10 +15,13 @@ struct JobOptions {
   std::string output;                 // A file, or "-" for standard output; empty if the user named neither.
   std::string summary;                // A file, or empty.
   IfExists if_exists = IfExists::Refuse;
+  std::optional<Shard> shard;
   FieldDefaults defaults;
   ChatOptions chat;         // Its time is set by the job.
   std::string served_name;  // What results call the model, in place of its folder or hub name.
   ProgressStyle progress = ProgressStyle::Auto;
+
+  bool resumes() const { return if_exists == IfExists::Resume || if_exists == IfExists::RetryErrors; }
 };
 
 // Collective. Answers each request of the input with one line of the output, in order. Only rank 0 touches

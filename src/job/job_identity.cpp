@@ -34,11 +34,11 @@ std::string identify_input(const JobOptions& job, int64_t requests, uint64_t has
 }  // namespace
 
 JobIdentity identify_job(Session& session, const JobOptions& job, const std::optional<InputDigest>& input,
-                         const ChatModel& chat) {
+                         const ChatModel& chat, const std::string& known_model) {
   const Backend& backend = session.backend();
   JobIdentity identity = {
-      {"the input", input ? identify_input(job, input->requests, input->numbered_hash) : "a stream"},
-      {"the model", session.source().fingerprint(Coverage::Whole)},
+      {kInputItem, input ? identify_input(job, input->requests, input->numbered_hash) : kStreamInput},
+      {kModelItem, known_model.empty() ? session.source().fingerprint(Coverage::Whole) : known_model},
       {"the tokenizer", identify_tokenizer(session)},
       {"--device", backend.info().name},
       {"--dtype", std::string(name_of(backend.info().dtype))},
@@ -50,6 +50,7 @@ JobIdentity identify_job(Session& session, const JobOptions& job, const std::opt
   };
   for (const auto& [field, value] : job.defaults.as_json()) identity[flag_name(field)] = value;
   if (input && input->chats > 0) identity.insert(chat.identity().begin(), chat.identity().end());
+  if (job.shard) identity[Shard::kFlag] = job.shard->text();
   if (session.options().user_set_max_length)
     identity["--max-model-len"] = std::to_string(session.options().max_length);
   return identity;
@@ -57,8 +58,8 @@ JobIdentity identify_job(Session& session, const JobOptions& job, const std::opt
 
 JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, const Session& session,
                             const JobOptions& job, const InputDigest& input) {
-  identity["the input"] = identify_input(job, input.requests, input.text_hash);
-  identity["the model"] = session.source().fingerprint(Coverage::Samples);
+  identity[kInputItem] = identify_input(job, input.requests, input.text_hash);
+  identity[kModelItem] = session.source().fingerprint(Coverage::Samples);
   // That version ran no chats, so none of its results depends on a template.
   identity.erase(ChatModel::kTemplateItem);
   identity.erase(ChatModel::kDefaultsItem);
@@ -70,6 +71,30 @@ JobIdentity as_in_version_1(JobIdentity identity, const JobIdentity& before, con
     identity["the tokenizer"] = recorded(before, "the tokenizer");
   // For the dtype that keep_types() has set, the default cache is the one that "auto" stood for.
   if (recorded(before, "--kv-dtype") == "auto" && !session.options().kv_type) identity["--kv-dtype"] = "auto";
+  return identity;
+}
+
+JobIdentity as_before_corrections(JobIdentity identity, const JobIdentity& before) {
+  identity[kInputItem] = recorded(before, kInputItem);
+  // If only one of the two inputs has chats, none of those has a result to keep.
+  for (const char* item : {ChatModel::kTemplateItem, ChatModel::kDefaultsItem}) {
+    if (!before.contains(item)) {
+      identity.erase(item);
+    } else if (!identity.contains(item)) {
+      identity[item] = before.at(item);
+    }
+  }
+  // This changes only the requests that would fail without it.
+  const std::string truncation = flag_name("truncate_prompt_tokens");
+  if (!before.contains(truncation) && recorded(identity, truncation) == std::to_string(kKeepWhatFits))
+    identity.erase(truncation);
+  return identity;
+}
+
+JobIdentity without_hardware(JobIdentity identity) {
+  for (const char* item :
+       {"--device", "--dtype", "--kv-dtype", "--deterministic", "the number of tensor ranks"})
+    identity.erase(item);
   return identity;
 }
 

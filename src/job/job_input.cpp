@@ -1,11 +1,9 @@
 #include "job/job_input.h"
 
-#include <poll.h>
 #include <unistd.h>
 #include <xxhash.h>
 
-#include <cerrno>
-
+#include "core/compression.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "protocol/request_outline.h"
@@ -22,8 +20,9 @@ uint64_t hash_on(uint64_t hash, std::string_view bytes) {
 
 }  // namespace
 
-bool is_plain_text(const std::string& input_name) {
-  return input_name.ends_with(".txt") || input_name.ends_with(".TXT");
+File open_input(const std::string& name) {
+  check_input_name(name);
+  return name == "-" ? File::standard_input() : File::open_for_reading(name);
 }
 
 JobInput::JobInput(File file, Options options)
@@ -31,6 +30,7 @@ JobInput::JobInput(File file, Options options)
   if (file_->is_regular()) {
     start_ = ::lseek(file_->descriptor(), 0, SEEK_CUR);
     if (start_ < 0) fail_errno("examine", file_->path().string());
+    if (!options_.temporary_folder.empty()) line_hashes_.emplace(options_.temporary_folder);
     survey();
   }
   lines_ = open_lines();
@@ -43,8 +43,18 @@ JobInput::JobInput(std::string json_lines) : text_(std::move(json_lines)) {
 
 LineReader JobInput::open_lines() {
   if (!file_) return {bytes_of_text(text_), "the prompt", kLongestRequestLine};
-  return {file_->is_regular() ? checked_bytes(*file_) : [this] { return read_stream(); },
-          file_->path().string(), kLongestRequestLine, options_.line_ends};
+  ByteSource bytes = file_->is_regular() ? checked_bytes(*file_) : bytes_of_stream(*file_, cancelled_);
+  return {unpacked(std::move(bytes), file_->path()), file_->path().string(), kLongestRequestLine,
+          options_.line_ends};
+}
+
+void JobInput::rewind() {
+  lines_ = open_lines();
+  position_ = 0;
+}
+
+std::optional<int64_t> JobInput::request_count() const {
+  return digest_ ? std::optional(options_.shard.share_of(digest_->requests)) : std::nullopt;
 }
 
 ByteSource JobInput::checked_bytes(const File& file) {
@@ -62,24 +72,12 @@ ByteSource JobInput::checked_bytes(const File& file) {
   };
 }
 
-std::string JobInput::read_stream() {
-  constexpr int kCancelCheckMilliseconds = 100;
-  std::string block(64 << 10, '\0');
-  while (!cancelled_) {
-    pollfd waiting{file_->descriptor(), POLLIN, 0};
-    if (::poll(&waiting, 1, kCancelCheckMilliseconds) == 0) continue;
-    const ssize_t count = ::read(file_->descriptor(), block.data(), block.size());
-    if (count >= 0) return block.substr(0, count);
-    if (errno != EINTR && errno != EAGAIN) fail_errno("read", file_->path().string());
-  }
-  return {};
-}
-
 void JobInput::survey() {
   InputDigest digest;
   may_give_ids_ = false;
   for (LineReader lines = open_lines(); const std::optional<Line> line = lines.next(); ++digest.requests) {
-    if (digest.requests == 0) refuse_json_as_text(*line);
+    if (digest.requests == 0) check_format(*line);
+    if (line_hashes_ && options_.shard.holds(digest.requests)) line_hashes_->add(*line);
     digest.text_hash = hash_on(digest.text_hash, line->too_long ? std::string_view() : line->text);
     digest.numbered_hash = hash_on(digest.numbered_hash + line->number, line->text);
     const RequestOutline outline = plain_text_ ? RequestOutline() : outline_request(line->text);
@@ -96,7 +94,8 @@ void JobInput::survey() {
   count_repeats();
 }
 
-void JobInput::refuse_json_as_text(const Line& first) const {
+void JobInput::check_format(const Line& first) const {
+  if (file_) check_first_bytes(file_->path(), first.text);
   if (!plain_text_ || !options_.may_refuse_json_as_text) return;
   const RequestOutline outline = outline_request(first.text);
   const bool is_request = first.text.starts_with('{') && (outline.has_prompt || outline.has_messages);
@@ -115,17 +114,21 @@ InputLine JobInput::identify(Line line, int64_t position) const {
         plain_text_ || !may_give_ids_ || (!outline.has_unreadable_id && is_json_object(line.text));
     outline.custom_id = position_is_its_own ? fmt::format("\"{}\"", position) : kNoId;
   }
-  return {std::move(line), position, std::move(outline.custom_id), outline.enveloped()};
+  return {std::move(line), position, position / options_.shard.count, std::move(outline.custom_id),
+          outline.enveloped()};
 }
 
 std::optional<InputLine> JobInput::next() {
-  std::optional<Line> line = lines_->next();
-  if (!line || cancelled_) return std::nullopt;
-  InputLine request = identify(std::move(*line), position_++);
-  if (digest_) return request;
-  if (request.position == 0) refuse_json_as_text(request.line);
-  if (request.custom_id != kNoId) repeat_finder_.add(request.custom_id, request.line.number);
-  return request;
+  while (std::optional<Line> line = lines_->next()) {
+    if (cancelled_) break;
+    const int64_t position = position_++;
+    if (!digest_ && position == 0) check_format(*line);
+    if (!options_.shard.holds(position)) continue;
+    InputLine request = identify(std::move(*line), position);
+    if (!digest_ && request.custom_id != kNoId) repeat_finder_.add(request.custom_id, request.line.number);
+    return request;
+  }
+  return std::nullopt;
 }
 
 void JobInput::count_repeats() {

@@ -1,12 +1,15 @@
 #include "job/job_leader.h"
 
+#include <algorithm>
 #include <ctime>
 
+#include "checkpoint/hub.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/resource_limits.h"
 #include "job/job_identity.h"
 #include "job/replicas.h"
+#include "job/request_reader.h"
 
 namespace lockstep {
 namespace {
@@ -30,7 +33,8 @@ void check_distinct(const JobOptions& job, const std::string& output) {
       {"--output", output.empty() && !names_a_descriptor(job.summary) ? "/dev/stdout" : output},
       {"--summary", job.summary},
       {"the output's resume state", beside_output(kStateSuffix)},
-      {"the output's side file", beside_output(kPendingSuffix)}};
+      {"the output's side file", beside_output(kPendingSuffix)},
+      {"the output's line hashes", beside_output(kHashesSuffix)}};
   for (const auto* a = files; a != std::end(files); ++a) {
     for (const auto* b = a + 1; b != std::end(files); ++b) {
       if (same_file(a->second, b->second))
@@ -54,14 +58,30 @@ int64_t feed(RequestReader& reader, Dispatcher& dispatcher, int64_t most, bool i
   return dispatched;
 }
 
+JobSetting setting_of(Session& session, const JobOptions& job) {
+  const RunOptions& run = session.options();
+  const DeviceInfo& device = session.backend().info();
+  return {.model = run.model.empty() ? run.preset : run.model,
+          .revision = commit_of(session.source().folder()),
+          .device = device.description,
+          .dtype = std::string(name_of(device.dtype)),
+          .kv_dtype = name_of(device.kv_type),
+          .quantization = std::string(name_of(session.memory_plan().layout.quantization)),
+          .layout = session.layout().sizes(),
+          .shard = job.shard ? job.shard->text() : "",
+          .device_memory_bytes = device.capabilities.own_memory ? session.memory_plan().total_bytes() : 0};
+}
+
 }  // namespace
 
 JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : world_(world), job_(job) {
   std::optional<File> input;
-  if (!job.prompt) input = job.input == "-" ? File::standard_input() : File::open_for_reading(job.input);
+  if (!job.prompt) input = open_input(job.input);
   const std::string output = job.output == "-" ? "" : job.output;
   check_distinct(job, output);
-  if (job.if_exists == IfExists::Resume && input && !input->is_regular()) {
+  // A job that has begun under such a name may end under it.
+  if (!job.resumes() || !fs::exists(output + kStateSuffix)) check_output_name(output);
+  if (job.resumes() && input && !input->is_regular()) {
     fail_usage("--resume needs --input to name an ordinary file, to check that it has not changed");
   }
   output_.emplace(output, job.if_exists);
@@ -74,59 +94,88 @@ JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : wor
   if (earlier) {
     state_.utc_offset = earlier->utc_offset;
     keep_types(earlier->job, run);
+    state_.work = summary_.earlier_attempts = earlier->work;
     state_.line_ends = earlier->line_ends;
     state_.stamp.created = earlier->stamp.created;
     if (!earlier->stamp.model.empty()) state_.stamp.model = earlier->stamp.model;
   }
   if (input) {
-    input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier});
+    input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier,
+                                                        job.shard.value_or(Shard())});
   } else {
     input_.emplace(request_for_prompt(job));
   }
+  if (input_->digest()) state_.requests = input_->digest()->requests;
   summary_.repeats = input_->repeats();
   rescue_.emplace(world.watchdog(), [this] { return rescue(); });
 }
 
-// A file's chats are known beforehand. Error records for all of them would say one thing many times, and
-// would stay when the job is resumed. But a model without a template can still run the file's other requests.
-void JobLeader::check_chat(ChatModel& chat) const {
-  const std::optional<InputDigest>& digest = input_->digest();
-  if (!digest || digest->chats == 0) return;
-  try {
-    chat.start();
-  } catch (const Error& error) {
-    if (chat.has_template() || digest->chats == digest->requests) throw;
-    log::warn("{} chat request(s) will get an error record: {}", digest->chats, error.what());
-  }
-}
-
 JobStamp JobLeader::review(Session& session, FrontEnd& front) {
-  front.parser.check_defaults();
-  check_chat(front.chat);
+  front.check_before(*input_);
+  {
+    const std::lock_guard lock(mutex_);
+    summary_.setting = setting_of(session, job_);
+  }
   if (!output_->resumable()) return state_.stamp;
-  state_.job = identify_job(session, job_, input_->digest(), front.chat);
   const std::optional<ResumeState>& earlier = output_->earlier();
-  kept_ = output_->review(earlier && earlier->version == 1
-                              ? as_in_version_1(state_.job, earlier->job, session, job_, *input_->digest())
-                              : state_.job,
-                          *input_);
-  // Resuming destroys nothing, and may take long, so it is done while no rank waits for a step.
-  if (earlier) pending_ = output_->begin(state_, kept_);
+  state_.model_files = session.source().files_stamp();
+  const bool same_files =
+      earlier && earlier->model_files == state_.model_files && earlier->job.contains(kModelItem);
+  state_.job = identify_job(session, job_, input_->digest(), front.chat,
+                            same_files ? earlier->job.at(kModelItem) : "");
+  if (earlier) {
+    review_earlier(session);
+  } else if (job_.resumes()) {
+    state_.work = output_->fruitless_work(state_.job);
+    const std::lock_guard lock(mutex_);
+    summary_.earlier_attempts = state_.work;
+  }
   return state_.stamp;
 }
 
+void JobLeader::review_earlier(Session& session) {
+  const ResumeState& earlier = output_->earlier().value();
+  const JobIdentity now =
+      earlier.version == 1 ? as_in_version_1(state_.job, earlier.job, session, job_, input_->digest().value())
+                           : state_.job;
+  if (job_.if_exists == IfExists::RetryErrors) {
+    kept_ = output_->review(as_before_corrections(now, earlier.job), *input_);
+    if (now.at(kInputItem) != earlier.job.at(kInputItem)) output_->check_corrections(*input_, kept_);
+  } else {
+    kept_ = output_->review(now, *input_);
+  }
+  if (kept_.retried > 0) {
+    log::info("running {} failed request(s) again. Meanwhile the results after them wait in {}{}",
+              kept_.retried, job_.output, kPendingSuffix);
+  }
+  // Resuming loses no result, and may take long, so it is done while no rank waits for a step.
+  begin_output();
+  if (!has_all_results()) return;
+  log::info("all {} results are there already, so no weights are loaded", kept_.tally.results);
+  start_writer(nullptr);
+}
+
+void JobLeader::begin_output() {
+  const std::optional<LineHashes>& hashes = input_->line_hashes();
+  pending_ = output_->begin(state_, kept_, hashes ? &*hashes : nullptr);
+  const std::lock_guard lock(mutex_);
+  has_begun_ = true;
+  summary_.tally = kept_.tally;
+  summary_.resumed = kept_.tally.results;
+}
+
+void JobLeader::start_writer(const Tokenizer* tokenizer) {
+  const std::lock_guard lock(mutex_);
+  writer_.emplace(*output_, std::move(pending_.value()), ResultFormat{state_.stamp, tokenizer}, kept_.tally);
+}
+
 void JobLeader::lead(Session& session, Engine& engine, const RequestParser& parser) {
-  if (!pending_) pending_ = output_->begin(state_, kept_);
-  if (kept_.results > 0) log::info("resuming after {} results", kept_.results);
+  if (!pending_) begin_output();
+  if (kept_.tally.results > 0) log::info("resuming after {} results", kept_.tally.results);
+  start_writer(session.tokenizer());
   {
     const std::lock_guard lock(mutex_);
-    summary_.resumed = kept_.results;
-    summary_.resumed_errors = kept_.errors;
-    summary_.device_memory_bytes =
-        session.backend().info().capabilities.own_memory ? session.memory_plan().total_bytes() : 0;
     start_ = now_seconds();
-    const int64_t written = kept_.results - pending_->count();
-    writer_.emplace(*output_, std::move(*pending_), ResultFormat{state_.stamp, session.tokenizer()}, written);
   }
   answer_all(session, engine, parser);
 }
@@ -141,10 +190,10 @@ void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser
       kBatchesUnwritten * session.memory_plan().scheduler.limits.runs * session.layout().sizes().replicas;
   RequestReader reader(*input_, parser, std::move(kept_.answered));
   Dispatcher dispatcher(session, engine, *writer_);
-  Progress progress(job_.progress, kept_.results, digest ? std::optional(digest->requests) : std::nullopt);
+  Progress progress(job_.progress, kept_.tally.results, input_->request_count());
   const auto note_stats = [&] {
     const std::lock_guard lock(mutex_);
-    summary_.engine = dispatcher.stats();
+    stats_ = dispatcher.stats();
   };
   while (!reader.exhausted() || !dispatcher.all_answered()) {
     const int64_t dispatched =
@@ -155,19 +204,37 @@ void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser
     }
     engine.step();
     dispatcher.exchange();
-    writer_->submit();
     note_stats();
-    if (progress.due()) progress.show(writer_->finished().results, summary_.engine.generated_tokens);
+    const Work work = work_so_far();
+    writer_->submit(summary_.earlier_attempts + work);
+    if (!progress.due()) continue;
+    // The first leaves out the prompts that still run, and the second those that came from the cache.
+    const int64_t prompt_tokens =
+        std::max(work.prompt_tokens, stats_.computed_tokens - stats_.generated_tokens);
+    progress.show(writer_->tally().results - kept_.tally.results, prompt_tokens, stats_.generated_tokens);
   }
   dispatcher.dismiss();
   note_stats();
 }
 
+Work JobLeader::work_so_far() const {
+  if (!start_) return {};
+  const ResultCounts counts = writer_->counts();
+  return {.attempts = 1,
+          .seconds = now_seconds() - *start_,
+          .prompt_tokens = counts.prompt_tokens - kept_.tally.counts.prompt_tokens,
+          .completion_tokens = counts.completion_tokens - kept_.tally.counts.completion_tokens,
+          .steps = stats_.steps,
+          .computed_tokens = stats_.computed_tokens,
+          .prefix_hit_tokens = stats_.reused_tokens,
+          .preemptions = stats_.preemptions};
+}
+
 JobSummary JobLeader::summarize() const {
   JobSummary summary = summary_;
-  if (writer_) summary.this_run = writer_->finished();
-  if (start_) summary.seconds = now_seconds() - *start_;
-  summary.peak_memory_bytes = peak_resident_bytes();
+  if (writer_) summary.tally = writer_->tally();
+  summary.this_attempt = work_so_far();
+  summary.this_attempt.peak_memory_bytes = peak_resident_bytes();
   return summary;
 }
 
@@ -177,6 +244,7 @@ JobSummary JobLeader::finish() {
   input_->finish();
   output_->sync();
   rescue_.reset();
+  if (start_) output_->record_work(summary.work());
   summary.finished = true;
   summary.repeats = input_->repeats();
   if (summary_file_) summary_file_->write(summary);
@@ -187,7 +255,8 @@ std::string JobLeader::rescue() {
   mutex_.lock();  // For good: the process is about to end, and the main thread must not go on meanwhile.
   try {
     const std::string saved = writer_ ? fmt::format("{} results are saved", writer_->stop()) : "";
-    if (summary_file_) summary_file_->write(summarize());
+    // Until the earlier results are counted, a summary would say that there are none.
+    if (summary_file_ && (has_begun_ || !output_->earlier())) summary_file_->write(summarize());
     const bool can_resume = writer_ && output_->resumable() && input_->digest();
     return saved + (can_resume ? "; run again with --resume to finish" : "");
   } catch (const std::exception& error) {

@@ -4,6 +4,7 @@
 
 #include "job/front_end.h"
 #include "job/job.h"
+#include "job/result_writer.h"
 
 namespace lockstep {
 
@@ -17,6 +18,10 @@ class JobLeader {
   TemplateTime template_time() const { return {state_.stamp.created, state_.utc_offset}; }
   // Checks what would fail many requests alike, and what earlier runs have left against this one.
   JobStamp review(Session& session, FrontEnd& front);
+  // Whether earlier attempts have answered every request. If so, call finish() without lead().
+  bool has_all_results() const {
+    return output_->earlier() && kept_.tally.results == input_->request_count();
+  }
   // Dispatches the requests to the replicas, and returns once each has its result.
   void lead(Session& session, Engine& engine, const RequestParser& parser);
   // Waits until all results are written. Throws unless the input is still the one that the job began with,
@@ -26,8 +31,11 @@ class JobLeader {
   void abandon();
 
  private:
-  void check_chat(ChatModel& chat) const;
+  void review_earlier(Session& session);
+  void begin_output();
+  void start_writer(const Tokenizer* tokenizer);
   void answer_all(Session& session, Engine& engine, const RequestParser& parser);
+  Work work_so_far() const;
   JobSummary summarize() const;
   std::string rescue();
 
@@ -42,6 +50,8 @@ class JobLeader {
 
   std::mutex mutex_;  // Over what follows, which the watchdog's thread reads in rescue().
   JobSummary summary_;
+  bool has_begun_ = false;
+  EngineStats stats_;
   std::optional<double> start_;
   std::optional<ResultWriter> writer_;
   std::optional<Watchdog::Rescue> rescue_;

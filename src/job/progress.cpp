@@ -10,8 +10,20 @@
 
 namespace lockstep {
 
-Progress::Progress(ProgressStyle style, int64_t done_before, std::optional<int64_t> total)
-    : style_(style), done_before_(done_before), total_(total), start_(now_seconds()), last_shown_(start_) {
+std::string describe_rates(int64_t prompt_tokens, int64_t generated_tokens, double seconds) {
+  const auto rate = [&](int64_t tokens) { return seconds > 0 ? tokens / seconds : 0; };
+  return fmt::format(
+      "{:.0f} tokens/s{}", rate(prompt_tokens + generated_tokens),
+      generated_tokens > 0 ? fmt::format(", {:.1f} of them generated", rate(generated_tokens)) : "");
+}
+
+Progress::Progress(ProgressStyle style, int64_t done_before, std::optional<int64_t> total, const char* unit)
+    : style_(style),
+      done_before_(done_before),
+      total_(total),
+      unit_(unit),
+      start_(now_seconds()),
+      last_shown_(start_) {
   if (style_ == ProgressStyle::Auto)
     style_ = isatty(STDERR_FILENO) ? ProgressStyle::Bar : ProgressStyle::Lines;
 }
@@ -26,12 +38,12 @@ bool Progress::due() const {
   return style_ != ProgressStyle::None && now_seconds() - last_shown_ >= gap;
 }
 
-void Progress::show(int64_t done_now, int64_t generated_tokens) {
+void Progress::show(int64_t done_now, int64_t prompt_tokens, int64_t generated_tokens) {
   last_shown_ = now_seconds();
   const double elapsed = last_shown_ - start_;
   const int64_t done = done_before_ + done_now;
-  std::string text = fmt::format("{}{} requests, {:.0f} tokens/s", done,
-                                 total_ ? fmt::format("/{}", *total_) : "", generated_tokens / elapsed);
+  std::string text = fmt::format("{}{} {}, {}", done, total_ ? fmt::format("/{}", *total_) : "", unit_,
+                                 describe_rates(prompt_tokens, generated_tokens, elapsed));
   if (total_ && done_now > 0)
     text += fmt::format(", {} left", format_duration(elapsed / done_now * (*total_ - done)));
   if (style_ == ProgressStyle::Lines) {

@@ -1,6 +1,7 @@
 #include "job/replicas.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "core/wire.h"
@@ -14,13 +15,17 @@ LOCKSTEP_WIRE_FIELDS(Decoding, max_tokens, min_tokens, n, temperature, top_k, to
                      no_repeat_ngram_size, bad_phrases, allowed_tokens, grammar, ignore_eos, stop_token_ids,
                      stop, include_stop, skip_special_tokens, beam_width, length_penalty, logprobs,
                      prompt_logprobs)
-LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding)
+LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding, first_scored)
+LOCKSTEP_WIRE_FIELDS(ScoredToken, logprob, alternatives)
+LOCKSTEP_WIRE_FIELDS(Completion, tokens, text, finish_reason, scores)
 LOCKSTEP_WIRE_FIELDS(PromptLabel, length, tokens, text)
 LOCKSTEP_WIRE_FIELDS(ReplyForm, reasoning, tool_use, tool_names, several_calls, constrained, continues)
-LOCKSTEP_WIRE_FIELDS(Label, position, line, custom_id, enveloped, model, prompts, logprobs, prompt_logprobs,
-                     echo, shows_prompt_ids, skips_special, reply, warning, error)
+LOCKSTEP_WIRE_FIELDS(Label, position, place, line, custom_id, metadata, enveloped, model, prompts,
+                     continuations, logprobs, prompt_logprobs, echo, shows_prompt_ids, skips_special, reply,
+                     open_ended, warning, error)
 LOCKSTEP_WIRE_FIELDS(ParsedLine, label, requests)
-LOCKSTEP_WIRE_FIELDS(ResultLine, position, text, failed, prompt_tokens, completion_tokens)
+LOCKSTEP_WIRE_FIELDS(Outcome, error, counts)
+LOCKSTEP_WIRE_FIELDS(ResultLine, place, text, outcome)
 
 namespace {
 
@@ -78,9 +83,9 @@ std::optional<std::string> ReplicaLink::poll() {
   return message;
 }
 
-Dispatcher::Dispatcher(Session& session, Engine& engine, ResultWriter& writer)
+Dispatcher::Dispatcher(Session& session, Engine& engine, ResultSink& sink)
     : engine_(engine),
-      writer_(writer),
+      sink_(sink),
       full_load_(session.memory_plan().scheduler.limits.runs + engine.queue_length()),
       replicas_(session.layout().sizes().replicas) {
   for (int peer = 1; peer < std::ssize(replicas_); ++peer) {
@@ -93,14 +98,14 @@ bool Dispatcher::has_room() const {
 }
 
 void Dispatcher::dispatch(ParsedLine parsed) {
-  if (parsed.requests.empty()) return writer_.add(std::move(parsed.label), {});
+  if (parsed.requests.empty()) return sink_.add(std::move(parsed.label), {});
   Replica& replica = *std::ranges::min_element(replicas_, {}, &Replica::load);
   replica.dispatched += count_sequences(parsed);
   ++unanswered_;
   if (replica.link) return replica.link->send(wire::pack(ToReplica{std::move(parsed)}));
   submit_line(engine_, std::move(parsed), [this](Label label, std::vector<Result> results) {
     --unanswered_;
-    writer_.add(std::move(label), std::move(results));
+    sink_.add(std::move(label), std::move(results));
   });
 }
 
@@ -114,7 +119,7 @@ void Dispatcher::exchange() {
       replica.stats = report.stats;
       replica.ended = report.ended_sequences;
       unanswered_ -= std::ssize(report.lines);
-      for (ResultLine& line : report.lines) writer_.add(std::move(line));
+      for (ResultLine& line : report.lines) sink_.add(std::move(line));
       if (report.goodbye) replica.link.reset();
     }
     if (replica.link && !dismissed_ && replica.link->overdue()) replica.link->send(wire::pack(ToReplica{}));

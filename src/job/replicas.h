@@ -1,8 +1,7 @@
 #pragma once
 
 #include "engine/runtime/session.h"
-#include "job/request_reader.h"
-#include "job/result_writer.h"
+#include "job/result_sink.h"
 
 // Data parallelism. Rank 0 sends parsed requests to the replicas' first ranks, and gets result lines back.
 namespace lockstep {
@@ -29,7 +28,7 @@ class ReplicaLink {
 // Rank 0's view of all replicas, its own among them.
 class Dispatcher {
  public:
-  Dispatcher(Session& session, Engine& engine, ResultWriter& writer);
+  Dispatcher(Session& session, Engine& engine, ResultSink& sink);
 
   bool has_room() const;
   void dispatch(ParsedLine parsed);  // To the replica with the least to do.
@@ -51,7 +50,7 @@ class Dispatcher {
   };
 
   Engine& engine_;
-  ResultWriter& writer_;
+  ResultSink& sink_;
   int64_t full_load_;
   bool dismissed_ = false;
   std::vector<Replica> replicas_;

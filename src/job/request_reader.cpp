@@ -30,32 +30,32 @@ void RequestReader::start_thread() {
   ++running_;
 }
 
-RequestReader::Place* RequestReader::claim_next(std::optional<InputLine>& request) {
+RequestReader::Slot* RequestReader::claim_next(std::optional<InputLine>& request) {
   const std::lock_guard turn(reading_);
   if (input_ended_) return nullptr;
   input_ended_ = true;  // It stays so if reading throws.
   do {
     request = input_.next();
     if (!request) return nullptr;
-  } while (request->position < std::ssize(answered_) && answered_[request->position]);
+  } while (request->place < std::ssize(answered_) && answered_[request->place]);
   input_ended_ = false;
 
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return closing_ || (places_.size() < kMostReady && bytes_ < kMostReadyBytes); });
+  changed_.wait(lock, [&] { return closing_ || (slots_.size() < kMostReady && bytes_ < kMostReadyBytes); });
   if (closing_) return nullptr;
   bytes_ += request->line.text.size();
-  return &places_.emplace_back(Place{request->line.text.size()});
+  return &slots_.emplace_back(Slot{request->line.text.size()});
 }
 
 void RequestReader::read() {
   std::exception_ptr failure;
-  Place* place = nullptr;  // While its request is being parsed.
+  Slot* slot = nullptr;  // While its request is being parsed.
   try {
-    for (std::optional<InputLine> request; (place = claim_next(request)) != nullptr; place = nullptr) {
+    for (std::optional<InputLine> request; (slot = claim_next(request)) != nullptr; slot = nullptr) {
       ParsedLine parsed = parser_.parse(request.value());
       const std::lock_guard lock(mutex_);
       while (parsed.label.reply && !closing_ && threads_.size() < kThreadsForChats) start_thread();
-      place->parsed = std::move(parsed);
+      slot->parsed = std::move(parsed);
       changed_.notify_all();
     }
   } catch (const std::exception&) {
@@ -63,7 +63,7 @@ void RequestReader::read() {
   }
   const std::lock_guard lock(mutex_);
   if (failure) failure_ = failure;
-  if (place != nullptr) place->failed = true;
+  if (slot != nullptr) slot->failed = true;
   --running_;
   changed_.notify_all();
 }
@@ -71,16 +71,16 @@ void RequestReader::read() {
 std::optional<ParsedLine> RequestReader::take(double seconds) {
   if (taken_.empty() && !exhausted_) {
     std::unique_lock lock(mutex_);
-    const auto has_next = [&] { return !places_.empty() && places_.front().parsed; };
+    const auto has_next = [&] { return !slots_.empty() && slots_.front().parsed; };
     // The requests before a failure are delivered first.
-    const auto has_failed = [&] { return failure_ && (places_.empty() || places_.front().failed); };
+    const auto has_failed = [&] { return failure_ && (slots_.empty() || slots_.front().failed); };
     if (seconds > 0) {
       changed_.wait_for(lock, std::chrono::duration<double>(seconds),
                         [&] { return running_ == 0 || has_failed() || has_next(); });
     }
-    for (; has_next(); places_.pop_front()) {
-      bytes_ -= places_.front().line_bytes;
-      taken_.push_back(std::move(places_.front().parsed.value()));
+    for (; has_next(); slots_.pop_front()) {
+      bytes_ -= slots_.front().line_bytes;
+      taken_.push_back(std::move(slots_.front().parsed.value()));
     }
     changed_.notify_all();
     if (taken_.empty() && has_failed()) std::rethrow_exception(failure_);

@@ -13,7 +13,7 @@ namespace lockstep {
 // on there are several, so that some tokenize while one waits for the template's process.
 class RequestReader {
  public:
-  // Passes over the positions that are true in `answered`, which may be shorter than the input.
+  // Passes over the places that are true in `answered`, which may be shorter than the input.
   RequestReader(JobInput& input, const RequestParser& parser, std::vector<bool> answered);
   ~RequestReader();
 
@@ -22,8 +22,8 @@ class RequestReader {
   bool exhausted() const { return exhausted_; }
 
  private:
-  // A request's place in the order, which it takes before it is parsed.
-  struct Place {
+  // A request's slot in the order, which it takes before it is parsed.
+  struct Slot {
     size_t line_bytes = 0;
     std::optional<ParsedLine> parsed;
     bool failed = false;
@@ -31,7 +31,7 @@ class RequestReader {
 
   void start_thread();  // With mutex_ held.
   void read();
-  Place* claim_next(std::optional<InputLine>& request);  // Null at the end.
+  Slot* claim_next(std::optional<InputLine>& request);  // Null at the end.
 
   JobInput& input_;
   const RequestParser& parser_;
@@ -39,12 +39,12 @@ class RequestReader {
   std::deque<ParsedLine> taken_;  // The engine's thread takes all that are ready at once, so it seldom locks.
   bool exhausted_ = false;
 
-  std::mutex reading_;  // Held from reading a line until it has its place.
+  std::mutex reading_;  // Held from reading a line until it has its slot.
   bool input_ended_ = false;
 
   std::mutex mutex_;  // Guards the rest.
   std::condition_variable changed_;
-  std::deque<Place> places_;
+  std::deque<Slot> slots_;
   size_t bytes_ = 0;  // Of their lines.
   int running_ = 0;   // Threads.
   bool closing_ = false;

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <nlohmann/json.hpp>
 #include <thread>
+#include <utility>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -20,10 +21,10 @@ constexpr int kOpenFlags = O_WRONLY | O_CREAT | O_APPEND;
 // Ranks outlive a killed mpirun by about a second, and a restart should not fail for that.
 constexpr double kLockPatienceSeconds = 5;
 
-bool answers(const Json& result, const InputLine& request) {
+bool answers(const OrderedJson& result, const InputLine& request) {
   if (!result.is_object() || !result.contains("custom_id")) return false;
-  const Json& id = result["custom_id"];
-  const bool same_id = id == Json::parse(request.custom_id);
+  const OrderedJson& id = result["custom_id"];
+  const bool same_id = id == OrderedJson::parse(request.custom_id);
   if (result.contains("line")) return same_id && result["line"] == request.line.number;
   // Version 1 has no line numbers, and gave the position to every line that it could not parse.
   return same_id || id == std::to_string(request.position);
@@ -31,12 +32,24 @@ bool answers(const Json& result, const InputLine& request) {
 
 }  // namespace
 
+bool is_whole(const std::optional<Line>& line) {
+  return line && line->terminated && line->text.find('\0') == std::string::npos;
+}
+
+void KeptResults::add(int64_t place, const Outcome& outcome) {
+  if (place >= std::ssize(answered)) answered.resize(place + 1);
+  answered[place] = true;
+  tally.add(place, outcome);
+}
+
 ResultFile::ResultFile(const fs::path& path, IfExists if_exists)
     : remove_if_unused_(!path.empty() && !fs::exists(fs::symlink_status(path))),
       file_(path.empty() ? File::standard_output() : File(path, kOpenFlags)),
-      resumable_(!path.empty() && file_.is_regular() && !names_a_descriptor(path)) {
+      resumable_(!path.empty() && file_.is_regular() && !names_a_descriptor(path)),
+      retries_(if_exists == IfExists::RetryErrors) {
   if (!resumable_) {
-    if (if_exists == IfExists::Resume) fail_usage("--resume needs --output to name an ordinary file");
+    if (if_exists == IfExists::Resume || retries_)
+      fail_usage("--resume needs --output to name an ordinary file");
     return;
   }
   // The job that held the lock may have failed to start, and removed the file.
@@ -82,46 +95,154 @@ void ResultFile::refuse_to_resume(std::string_view reason) const {
        reason);
 }
 
+Work ResultFile::fruitless_work(const JobIdentity& identity) const {
+  try {
+    const ResumeState state = read_resume_state(beside(kStateSuffix));
+    return state.job == identity && state.work.prompt_tokens == 0 ? state.work : Work();
+  } catch (const Error&) {
+    return {};  // Without results, a state that is missing or damaged is of no account.
+  }
+}
+
 KeptResults ResultFile::review(const JobIdentity& identity, JobInput& input) {
   KeptResults kept;
   if (!earlier_) return kept;
-  if (const std::string change = first_change(earlier_->job, identity); !change.empty())
-    refuse_to_resume(change);
+  if (const std::string change = first_change(earlier_->job, identity); !change.empty()) {
+    const bool may_be_corrected = change.starts_with(kInputItem) && fs::exists(beside(kHashesSuffix));
+    refuse_to_resume(change +
+                     (may_be_corrected ? ". If you corrected only what failed, add --retry-errors" : ""));
+  }
+  review_output(input, kept);
+  read_earlier_side_file([&](const PendingResults::Record& record) {
+    if (record.place < reviewed_ || kept.has(record.place)) return;
+    if (retries_ && record.failed) {
+      ++kept.retried;
+    } else {
+      kept.add(record.place, outcome_of(parse_ordered_json(record.result, beside(kPendingSuffix).string())));
+    }
+  });
+  if (retries_) input.rewind();
+  return kept;
+}
+
+void ResultFile::review_output(JobInput& input, KeptResults& kept) {
   const File written = File::open_for_reading(file_.path());
   LineReader results(written);
-  // A kill tears the last line; a power cut may leave zeros where the unsynced lines were.
-  for (auto line = results.next(); line && line->terminated && line->text.find('\0') == std::string::npos;
-       line = results.next()) {
-    const Json result =
-        parse_json(line->text, fmt::format("cannot resume {}: line {}", file_.path().string(), line->number));
+  for (auto line = results.next(); is_whole(line); line = results.next(), ++reviewed_) {
+    const OrderedJson result = parse_ordered_json(
+        line->text, fmt::format("cannot resume {}: line {}", file_.path().string(), line->number));
     const std::optional<InputLine> request = input.next();
     if (!request)
-      refuse_to_resume(fmt::format("line {} is past the input's {} requests", line->number, kept.results));
+      refuse_to_resume(fmt::format("line {} is past the input's {} requests", line->number, reviewed_));
+    const Outcome outcome = outcome_of(result);
+    if (retries_ && outcome.failed()) {
+      ++kept.retried;
+      continue;
+    }
     if (!answers(result, *request)) {
       refuse_to_resume(fmt::format("line {} should answer custom_id {} of the input's line {}, but is {}",
                                    line->number, excerpt(request->custom_id), request->line.number,
                                    excerpt(line->text)));
     }
-    kept.add(request->position, !result.value("error", Json()).is_null());
+    kept.add(request->place, outcome);
+    if (kept.retried > 0) continue;
+    ++staying_;
     bytes_ = results.offset();
   }
-  return kept;
 }
 
-PendingResults ResultFile::begin(const ResumeState& state, KeptResults& kept) {
+// Version 1 wrote none, so one beside it is another job's.
+void ResultFile::read_earlier_side_file(const PendingResults::Visitor& visit) const {
+  if (earlier_ && earlier_->version > 1 && fs::exists(beside(kPendingSuffix)))
+    PendingResults::read(File::open_for_reading(beside(kPendingSuffix)), visit);
+}
+
+void ResultFile::check_corrections(JobInput& input, const KeptResults& kept) const {
+  if (kept.tally.results == 0) return;
+  const std::optional<LineHashes> before =
+      LineHashes::open(beside(kHashesSuffix), earlier_->job.at(kInputItem));
+  if (!before) {
+    refuse_to_resume(
+        kept.retried == 0
+            ? "the input has changed, and no request has an error record"
+            : fmt::format("the input has changed, and {}, which tells in which lines, is missing",
+                          beside(kHashesSuffix).string()));
+  }
+  if (const int64_t requests = input.digest().value().requests; requests != earlier_->requests) {
+    refuse_to_resume(fmt::format(
+        "the input had {} requests, and now has {}. Correct a line where it stands, and add or remove none",
+        earlier_->requests, requests));
+  }
+  while (const std::optional<InputLine> request = input.next()) {
+    if (kept.has(request->place) && !before->matches(request->place, request->line)) {
+      refuse_to_resume(
+          fmt::format("line {} of the input has changed or moved, but it has its result. Only lines with an "
+                      "error record may be corrected",
+                      request->line.number));
+    }
+  }
+  input.rewind();
+}
+
+// The side file gets every kept result that does not stay in the output.
+void ResultFile::set_aside(const KeptResults& kept, PendingResults& pending) const {
+  pending.refill([&](const PendingResults::Visitor& keep) {
+    std::vector<bool> wanted = kept.answered;
+    const auto offer = [&](const PendingResults::Record& record) {
+      if (record.place < staying_ || !kept.has(record.place) || !wanted[record.place] ||
+          (retries_ && record.failed))
+        return;
+      wanted[record.place] = false;
+      keep(record);
+    };
+    const File written = File::open_for_reading(file_.path());
+    LineReader lines(bytes_of_file(written, bytes_), file_.path(), INT64_MAX);
+    for (int64_t place = staying_; place < reviewed_; ++place)
+      offer({place, false, lines.next().value().text});
+    read_earlier_side_file(offer);
+  });
+}
+
+// In this order, no crash loses a result, or leaves one job's results beside another's state.
+PendingResults ResultFile::begin(const ResumeState& state, const KeptResults& kept,
+                                 const LineHashes* hashes) {
   remove_if_unused_ = false;
   if (!resumable_) return {{}, 0};
-  // In this order, no crash leaves one job's results beside another's state.
-  file_.truncate(bytes_);
-  file_.sync();
-  synced_bytes_ = bytes_;
+  state_ = state;
+  unsaved_hashes_ = hashes;
+  const auto cut = [&] {
+    if (file_.size() != bytes_) file_.truncate(bytes_);
+    file_.sync();
+    synced_bytes_ = bytes_;
+  };
+  if (!earlier_) cut();
   if (!earlier_ || earlier_->version != state.version) {
+    fs::remove(beside(kHashesSuffix));
     if (fs::remove(beside(kPendingSuffix))) sync_folder(folder());
     write_resume_state(beside(kStateSuffix), state);
   }
-  PendingResults pending(beside(kPendingSuffix), kept.results);
-  pending.recover(kept);
+  PendingResults pending(beside(kPendingSuffix), staying_);
+  // A part must also take the corrections to other parts' lines.
+  const bool needs_hashes = kept.tally.errors + kept.retried > 0 || state.job.contains(Shard::kFlag);
+  if (earlier_) {
+    if (kept.tally.results > staying_ || fs::exists(beside(kPendingSuffix))) set_aside(kept, pending);
+    cut();
+    if (earlier_->job != state.job || earlier_->model_files != state.model_files)
+      write_resume_state(beside(kStateSuffix), state);
+  }
+  if (needs_hashes) prepare_for_retry();
   return pending;
+}
+
+void ResultFile::prepare_for_retry() {
+  const LineHashes* hashes = std::exchange(unsaved_hashes_, nullptr);
+  if (hashes != nullptr) hashes->save(beside(kHashesSuffix), state_.job.at(kInputItem));
+}
+
+void ResultFile::record_work(const Work& work) {
+  if (!resumable_) return;
+  state_.work = work;
+  write_resume_state(beside(kStateSuffix), state_);
 }
 
 void ResultFile::append(std::string_view lines) {

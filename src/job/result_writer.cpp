@@ -1,24 +1,32 @@
 #include "job/result_writer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
-#include "core/units.h"
+#include "core/log.h"
+#include "core/resource_limits.h"
 
 namespace lockstep {
 namespace {
 
 constexpr double kSyncSeconds = 1;
+constexpr double kRecordWorkSeconds = 5;
+constexpr int64_t kErrorsShown = 5;
+// If this many requests at a job's start all fail, the rest would too.
+constexpr int64_t kHopelessStart = 100;
 constexpr int64_t kMostBytesInMemory = 1 << 20;
 
 }  // namespace
 
-ResultWriter::ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format,
-                           int64_t first_position)
+ResultWriter::ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, const Tally& kept)
     : output_(output),
       format_(std::move(format)),
-      saved_(first_position + pending.count()),
-      next_position_(first_position),
+      tally_(kept),
+      saved_(kept.results),
+      kept_errors_(kept.errors),
+      is_first_attempt_(kept.results == 0),
+      next_place_(kept.results - pending.count()),
       pending_(std::move(pending)),
       thread_([this] { work(); }) {}
 
@@ -30,8 +38,9 @@ void ResultWriter::add(Label label, std::vector<Result> results) {
 
 void ResultWriter::add(ResultLine line) { added_.lines.push_back(std::move(line)); }
 
-void ResultWriter::submit() {
+void ResultWriter::submit(const Work& work) {
   const std::lock_guard lock(mutex_);
+  work_ = work;
   if (failure_) std::rethrow_exception(failure_);
   if (added_.results.empty() && added_.lines.empty()) return;
   backlog_ += std::ssize(added_.results) + std::ssize(added_.lines);
@@ -54,7 +63,7 @@ void ResultWriter::finish() {
   close();
   if (failure_) std::rethrow_exception(failure_);
   if (!stopping_ && (!unwritten_.empty() || pending_.count() > 0))
-    fail("internal error: request {} has no result", next_position_);
+    fail("internal error: request {} has no result", next_place_);
 }
 
 int64_t ResultWriter::stop() {
@@ -69,9 +78,14 @@ int64_t ResultWriter::stop() {
   return saved_;
 }
 
-Finished ResultWriter::finished() const {
+Tally ResultWriter::tally() const {
   const std::lock_guard lock(mutex_);
-  return finished_;
+  return tally_;
+}
+
+ResultCounts ResultWriter::counts() const {
+  const std::lock_guard lock(mutex_);
+  return tally_.counts;
 }
 
 int64_t ResultWriter::backlog() const {
@@ -98,8 +112,14 @@ void ResultWriter::work() {
         for (ResultLine& line : inbox.lines) accept(std::move(line));
       }
       write_ready();
-      if (!last && now_seconds() < next_save) continue;
-      save();
+      const bool hopeless = failed_at_start_ == kHopelessStart;
+      if (!last && !hopeless && now_seconds() < next_save) continue;
+      save(last || hopeless);
+      if (hopeless) {
+        fail("the first {} requests all failed, so the job has stopped; {}{}", kHopelessStart,
+             tally().error_lines().front(),
+             output_.resumable() ? ". Correct them and use --overwrite, or go on with --resume" : "");
+      }
       next_save = now_seconds() + kSyncSeconds;
     }
   } catch (const std::exception&) {
@@ -111,17 +131,22 @@ void ResultWriter::work() {
   changed_.notify_all();
 }
 
+void ResultWriter::note_error(const ResultLine& line) {
+  output_.prepare_for_retry();
+  if (is_first_attempt_ && line.place < kHopelessStart) ++failed_at_start_;
+  if (tally_.errors - kept_errors_ <= kErrorsShown)
+    log::warn("a request failed at {}", shortened_error(line.outcome.error));
+}
+
 void ResultWriter::accept(ResultLine line) {
   {
     const std::lock_guard lock(mutex_);
-    ++finished_.results;
-    finished_.errors += line.failed ? 1 : 0;
-    finished_.prompt_tokens += line.prompt_tokens;
-    finished_.completion_tokens += line.completion_tokens;
+    tally_.add(line.place, line.outcome);
   }
+  if (line.outcome.failed()) note_error(line);
   unwritten_bytes_ += std::ssize(line.text);
-  const int64_t position = line.position;
-  unwritten_.emplace(position, std::move(line));
+  const int64_t place = line.place;
+  unwritten_.emplace(place, std::move(line));
   if (unwritten_bytes_ <= kMostBytesInMemory) return;
   write_ready();
   if (unwritten_bytes_ > kMostBytesInMemory / 2) set_aside();
@@ -129,33 +154,41 @@ void ResultWriter::accept(ResultLine line) {
 
 void ResultWriter::write_ready() {
   const auto take_next = [&]() -> std::optional<std::string> {
-    const auto found = unwritten_.extract(next_position_);
+    const auto found = unwritten_.extract(next_place_);
     // Copying a long side file could outlast the time that a stopped job is given.
-    if (!found) return stopping_ ? std::nullopt : pending_.take(next_position_);
+    if (!found) return stopping_ ? std::nullopt : pending_.take(next_place_);
     unwritten_bytes_ -= std::ssize(found.mapped().text);
     return std::move(found.mapped().text);
   };
   std::string lines;
   while (std::optional<std::string> text = take_next()) {
-    ++next_position_;
+    ++next_place_;
     lines = lines.empty() ? std::move(*text) : std::move(lines) + *text;
     if (std::ssize(lines) > kMostBytesInMemory) output_.append(std::exchange(lines, {}));
   }
   output_.append(lines);
-  saved_ = next_position_ + (output_.resumable() ? pending_.count() : 0);
+  saved_ = next_place_ + (output_.resumable() ? pending_.count() : 0);
 }
 
 void ResultWriter::set_aside() {
-  for (const auto& [position, line] : unwritten_) pending_.add(line);
+  for (const auto& [place, line] : unwritten_) pending_.add(line);
   unwritten_.clear();
   unwritten_bytes_ = 0;
-  if (output_.resumable()) saved_ = next_position_ + pending_.count();
+  if (output_.resumable()) saved_ = next_place_ + pending_.count();
 }
 
-void ResultWriter::save() {
+void ResultWriter::save(bool last) {
   if (output_.resumable()) set_aside();
   output_.sync();
-  pending_.sync(next_position_);
+  pending_.sync(next_place_);
+  if (!last && now_seconds() < work_recorded_at_ + kRecordWorkSeconds) return;
+  std::unique_lock lock(mutex_);
+  std::optional<Work> work = work_;
+  lock.unlock();
+  work_recorded_at_ = now_seconds();
+  if (!work) return;
+  work->peak_memory_bytes = std::max(work->peak_memory_bytes, peak_resident_bytes());
+  output_.record_work(*work);
 }
 
 }  // namespace lockstep

@@ -6,29 +6,24 @@
 #include <mutex>
 #include <thread>
 
+#include "core/units.h"
 #include "job/result_file.h"
+#include "job/result_sink.h"
 
 namespace lockstep {
 
-// What this run has finished, whether it is in the output yet or waits for its turn.
-struct Finished {
-  int64_t results = 0;
-  int64_t errors = 0;
-  int64_t prompt_tokens = 0;
-  int64_t completion_tokens = 0;
-};
-
 // Formats results on a thread of its own, and writes each as soon as all before it are written. About once a
 // second it moves those that must still wait to `pending`, and syncs both files.
-class ResultWriter {
+class ResultWriter final : public ResultSink {
  public:
-  ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, int64_t first_position);
-  ~ResultWriter();
+  ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, const Tally& kept);
+  ~ResultWriter() override;
 
-  void add(Label label, std::vector<Result> results);
-  void add(ResultLine line);
-  // Passes on what add() was given. Throws if a write has failed.
-  void submit();
+  void add(Label label, std::vector<Result> results) override;
+  void add(ResultLine line) override;
+  // Passes on what add() was given, and the work of all attempts so far. Throws if a write has failed, or if
+  // the job's first requests have all failed.
+  void submit(const Work& work);
   // Call it when every request has its result. Returns once all are in the output, and synced.
   void finish();
   // For a job that has failed. Returns once what can be saved is, and the tokenizer is no longer used.
@@ -37,9 +32,10 @@ class ResultWriter {
   // is torn. Returns how many results are saved, those of earlier runs too. Throws if a write has failed.
   int64_t stop();
 
-  Finished finished() const;
+  Tally tally() const;  // Of all finished results, kept or new, and written or waiting.
   // Results that were submitted and that the thread has not yet taken, because the disk or a reader is slow.
   int64_t backlog() const;
+  ResultCounts counts() const;  // The tally's, which are quicker to copy.
 
  private:
   struct Inbox {
@@ -47,10 +43,11 @@ class ResultWriter {
     std::vector<ResultLine> lines;
   };
   void work();
+  void note_error(const ResultLine& line);
   void accept(ResultLine line);
   void write_ready();
   void set_aside();
-  void save();
+  void save(bool last);
 
   ResultFile& output_;
   const ResultFormat format_;
@@ -60,7 +57,8 @@ class ResultWriter {
   std::condition_variable changed_;
   std::vector<Inbox> submitted_;
   int64_t backlog_ = 0;
-  Finished finished_;
+  Tally tally_;  // Only the thread changes it.
+  std::optional<Work> work_;
   bool closing_ = false;
   bool ended_ = false;
   std::exception_ptr failure_;
@@ -68,8 +66,12 @@ class ResultWriter {
   std::atomic<int64_t> saved_;
 
   // The thread's own.
-  int64_t next_position_;
-  std::map<int64_t, ResultLine> unwritten_;  // By position.
+  const int64_t kept_errors_;
+  const bool is_first_attempt_;  // That has results. A later one has been told to go on, whatever fails.
+  int64_t failed_at_start_ = 0;
+  double work_recorded_at_ = now_seconds();
+  int64_t next_place_;
+  std::map<int64_t, ResultLine> unwritten_;  // By place.
   int64_t unwritten_bytes_ = 0;
   PendingResults pending_;
   std::thread thread_;

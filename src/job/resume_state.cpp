@@ -1,5 +1,6 @@
 #include "job/resume_state.h"
 
+#include <algorithm>
 #include <chrono>
 #include <nlohmann/json.hpp>
 
@@ -12,6 +13,19 @@ constexpr const char* kFormat = "lockstep-resume";
 constexpr int64_t kLargestState = 16 << 20;
 
 }  // namespace
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Work, attempts, seconds, prompt_tokens, completion_tokens, steps,
+                                   computed_tokens, prefix_hit_tokens, preemptions, peak_memory_bytes)
+
+Work Work::operator+(const Work& more) const {
+  Work sum = *this;
+  for (const auto count : {&Work::attempts, &Work::prompt_tokens, &Work::completion_tokens, &Work::steps,
+                           &Work::computed_tokens, &Work::prefix_hit_tokens, &Work::preemptions})
+    sum.*count += more.*count;
+  sum.seconds += more.seconds;
+  sum.peak_memory_bytes = std::max(peak_memory_bytes, more.peak_memory_bytes);
+  return sum;
+}
 
 ResumeState read_resume_state(const std::filesystem::path& path) {
   const Json json = read_json_file(path, kLargestState);
@@ -31,6 +45,9 @@ ResumeState read_resume_state(const std::filesystem::path& path) {
     } else {
       state.stamp = {json.at("created"), json.at("model")};
       state.utc_offset = json.value("utc_offset", int64_t{0});
+      state.requests = json.value("requests", int64_t{0});
+      state.model_files = json.value("model_files", "");
+      state.work = json.value("work", Work());
     }
     if (state.version == 1 || json.at("every_cr_ends_a_line").get<bool>())
       state.line_ends = LineEnds::EveryReturn;
@@ -41,13 +58,12 @@ ResumeState read_resume_state(const std::filesystem::path& path) {
 }
 
 void write_resume_state(const std::filesystem::path& path, const ResumeState& state) {
-  const Json json = {{"format", kFormat},
-                     {"version", state.version},
-                     {"job", state.job},
-                     {"created", state.stamp.created},
-                     {"model", state.stamp.model},
-                     {"utc_offset", state.utc_offset},
-                     {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
+  const Json json = {
+      {"format", kFormat},          {"version", state.version},
+      {"job", state.job},           {"created", state.stamp.created},
+      {"model", state.stamp.model}, {"utc_offset", state.utc_offset},
+      {"requests", state.requests}, {"model_files", state.model_files},
+      {"work", state.work},         {"every_cr_ends_a_line", state.line_ends == LineEnds::EveryReturn}};
   replace_file(path, json_text(json, 2) + "\n");
 }
 

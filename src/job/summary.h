@@ -1,26 +1,36 @@
 #pragma once
 
-#include "engine/engine.h"
-#include "job/result_writer.h"
+#include "job/repeated_ids.h"
+#include "job/resume_state.h"
+#include "job/tally.h"
+#include "parallel/layout.h"
 
 namespace lockstep {
 
+// What a job ran, and on what.
+struct JobSetting {
+  std::string model;     // As the user named it.
+  std::string revision;  // A hub model's commit; otherwise empty.
+  std::string device;
+  std::string dtype;
+  std::string kv_dtype;
+  std::string quantization;
+  LayoutSizes layout;
+  std::string shard;                // Or empty.
+  int64_t device_memory_bytes = 0;  // What rank 0 planned on its GPU.
+};
+
 struct JobSummary {
   bool finished = false;
-  // The results kept from earlier runs, and the error records among them.
-  int64_t resumed = 0;
-  int64_t resumed_errors = 0;
-  Finished this_run;
+  Tally tally;          // Of all attempts' results.
+  int64_t resumed = 0;  // Those that earlier attempts made.
   Repeats repeats;
-  EngineStats engine;  // Over all replicas.
-  double seconds = 0;
-  int64_t peak_memory_bytes = 0;    // Rank 0's resident memory.
-  int64_t device_memory_bytes = 0;  // What rank 0 planned on its GPU.
+  Work earlier_attempts;
+  Work this_attempt;  // Over all replicas.
+  JobSetting setting;
 
-  int64_t requests() const { return resumed + this_run.results; }
-  int64_t errors() const { return resumed_errors + this_run.errors; }
-  double tokens_per_second() const { return seconds > 0 ? this_run.completion_tokens / seconds : 0; }
-  std::string text() const;  // Of a job that has finished.
+  Work work() const { return earlier_attempts + this_attempt; }
+  void log() const;  // Of a job that has finished.
 };
 
 // The file that --summary names.

@@ -1,18 +1,13 @@
 #pragma once
 
 #include "engine/run_options.h"
+#include "measure/job_estimate.h"
 
 namespace lockstep {
 
-// The GPUs to plan for, which need not be present. The default rates are others' measurements of an H100.
-struct Cluster {
-  int64_t gpus = 0;
-  int64_t bytes_each = 0;
-  double gigabytes_per_s = 3000;
-  double teraflops = 798;
-};
-
-// A table of the layouts in which the model fits the cluster, with a roofline estimate for each.
-std::string advise_layouts(const ModelSource& source, const RunOptions& options, const Cluster& cluster);
+// A table of the layouts in which the model fits the cluster, with a roofline estimate for each. Given a job,
+// it also estimates how long each would take, and recommends one.
+std::string advise_layouts(const ModelSource& source, const RunOptions& options, const Cluster& cluster,
+                           const std::optional<JobSize>& job);
 
 }  // namespace lockstep

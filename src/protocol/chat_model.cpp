@@ -79,6 +79,7 @@ ChatModel::ChatModel(const Files& files, const ChatOptions& options, const Field
     }
     if (options.use_generation_config && !files.model_folder.empty())
       take_model_defaults(files.model_folder / "generation_config.json", flags);
+    control_tokens_ = find_control_tokens(templates_, tokenizer_->named_tokens());
     renderer_.emplace(templates_, *tokenizer_, options.time);
   } catch (const Error& error) {
     problem_ = error.what();
@@ -147,9 +148,9 @@ ChatPrompt ChatModel::prompt(const OrderedJson& messages, Fields& fields) {
                           {"messages", nullptr}};
   question["messages"] = messages_for_template(messages);
   question["variables"] = template_variables(chat, has_tools);
-  const std::vector<std::string> pieces = renderer_.value().render(question);
-  ChatPrompt result{tokenizer_->encode_pieces(pieces, fields.add_special_tokens)};
-  if (result.tokens.empty()) fail("the chat template makes no text of these messages");
+  ChatPrompt result{renderer_.value().render(question)};
+  if (std::ranges::all_of(result.pieces, &std::string::empty))
+    fail("the chat template makes no text of these messages");
 
   GrammarSpec& grammar = fields.decoding.grammar;
   if (tools.forced()) grammar = {.compact_json = grammar.compact_json};
@@ -158,7 +159,7 @@ ChatPrompt ChatModel::prompt(const OrderedJson& messages, Fields& fields) {
     grammar.call_form = mentions(source, kCallOpen) ? CallForm::Tagged : CallForm::Json;
     grammar.several_calls = chat.parallel_tool_calls && tools.use != ToolUse::Named;
   }
-  result.reply = {.reasoning = reasoning_after(pieces.back(), source, question, grammar.constrains()),
+  result.reply = {.reasoning = reasoning_after(result.pieces.back(), source, question, grammar.constrains()),
                   .tool_use = tools.use,
                   .tool_names = tools.names(),
                   .several_calls = chat.parallel_tool_calls,

@@ -14,7 +14,7 @@ struct ChatOptions {
 };
 
 struct ChatPrompt {
-  Tokens tokens;
+  std::vector<std::string> pieces;  // Of its text, as Tokenizer::encode_pieces() takes them.
   ReplyForm reply;
   std::string warning;
 };
@@ -31,6 +31,7 @@ class ChatModel {
   ChatModel(const Files& files, const ChatOptions& options, const FieldDefaults& flags);
 
   bool has_template() const { return renderer_.has_value(); }
+  const std::vector<std::string>& control_tokens() const { return control_tokens_; }
   // Throws an Error that says why, if no chat can run. The first call logs which defaults are the model's.
   void start();
   // What chat results depend on besides flags, for --resume: these two items.
@@ -50,6 +51,7 @@ class ChatModel {
 
   const Tokenizer* tokenizer_;
   ChatTemplates templates_;
+  std::vector<std::string> control_tokens_;
   std::optional<ChatRenderer> renderer_;
   std::string problem_;  // With the files.
   Fields defaults_;

@@ -70,6 +70,12 @@ void set_max_tokens(const OrderedJson& value, Fields& fields) {
   fields.has_max_tokens = true;
 }
 
+void set_truncation(const OrderedJson& value, Fields& fields) {
+  const int64_t kept = whole(value);
+  if (kept < 1 && kept != kKeepWhatFits) expected("-1, or a count of at least 1", value);
+  fields.truncate_prompt_tokens = kept;
+}
+
 int64_t alternative_count(const OrderedJson& value) {
   return within<int64_t>(whole(value), 0, kMaxAlternatives);
 }
@@ -142,11 +148,13 @@ std::span<const Field> request_fields() {
       {"max_tokens", Value, "The most tokens to generate (default 16; for a chat, all that fit)",
        set_max_tokens},
       {"max_completion_tokens", Value, "The same, by OpenAI's newer name", set_max_tokens},
+      {"truncate_prompt_tokens", Value,
+       "Keep this many of a prompt's last tokens; -1 for what fits (default: all)", set_truncation},
       count_field("min_tokens", &D::min_tokens, 0, kMostTokens,
                   "The fewest tokens before an end token or stop string"),
       count_field("n", &D::n, 1, 1024, "How many samples, or best beams, to return"),
       number_field("temperature", &D::temperature, 0, 1e6, "0 is greedy"),
-      {"top_k", Value, "Draw from the k likeliest tokens; 0 for all", set_top_k},
+      {"top_k", Value, "Draw from the k likeliest tokens (default 0, for all)", set_top_k},
       number_field("top_p", &D::top_p, 0, 1, "Draw from the likeliest tokens that hold this probability"),
       number_field("min_p", &D::min_p, 0, 1, "Drop tokens less than this share as likely as the best"),
       {"seed", Value, "The job's seed, from which each request derives its own (default 0)", set_seed},
@@ -174,7 +182,8 @@ std::span<const Field> request_fields() {
       count_field("beam_width", &D::beam_width, 1, kMaxBeamWidth, "Above 1 runs beam search"),
       number_field("length_penalty", &D::length_penalty, -10, 10,
                    "A beam's score is divided by its length to this power"),
-      {"logprobs", Value, "Report log-probabilities, with this many alternatives", set_logprobs},
+      {"logprobs", Value, "Report log-probabilities, with this many alternatives (default: no report)",
+       set_logprobs},
       {"prompt_logprobs", Value, "The same for the prompt's tokens",
        [](const OrderedJson& value, Fields& fields) {
          fields.decoding.prompt_logprobs = alternative_count(value);
@@ -182,25 +191,25 @@ std::span<const Field> request_fields() {
       truth_field("echo", &Fields::echo, "Put the prompt before the text"),
       truth_field("return_token_ids", &Fields::return_token_ids, "Report the prompt's token ids too"),
       truth_field("add_special_tokens", &Fields::add_special_tokens,
-                  "false leaves out what the tokenizer puts around a text, such as BOS"),
+                  "false leaves out what the tokenizer puts around a text, such as BOS (default true)"),
       {"response_format", Object, "OpenAI's, as in '{\"type\": \"json_object\"}'", set_response_format},
       {"structured_outputs", Object, "vLLM's, as in '{\"choice\": [\"yes\", \"no\"]}'",
        set_structured_outputs},
-      {"top_logprobs", Value, "How many alternatives go with logprobs",
+      {"top_logprobs", Value, "How many alternatives go with logprobs (default 0)",
        [](const OrderedJson& value, Fields& fields) { fields.chat.top_logprobs = alternative_count(value); },
        true},
       chat_json_field("tools", &ChatFields::tools, "The functions that the model may call, as JSON"),
       chat_json_field("tool_choice", &ChatFields::tool_choice,
-                      "auto, none, required, or one function as JSON"),
+                      "auto, none, required, or one function as JSON (default: auto, with tools)"),
       chat_truth_field("parallel_tool_calls", Value, &ChatFields::parallel_tool_calls,
-                       "false allows one call in an answer"),
+                       "false allows one call in an answer (default true)"),
       chat_json_field("documents", &ChatFields::documents, "For a template that quotes documents, as JSON"),
       {"chat_template_kwargs", Object,
        "More variables for the template, as in '{\"enable_thinking\": false}'", add_template_kwargs, true},
       {"reasoning_effort", Value, "For a template that reads it, such as low or high",
        [](const OrderedJson& value, Fields& fields) { fields.chat.reasoning_effort = text_of(value); }, true},
       chat_truth_field("add_generation_prompt", Value, &ChatFields::add_generation_prompt,
-                       "false leaves out the header of the assistant's turn"),
+                       "false leaves out the header of the assistant's turn (default true)"),
       chat_truth_field("continue_final_message", Switch, &ChatFields::continue_final_message,
                        "Go on with the last message instead of answering it"),
   };
@@ -224,7 +233,7 @@ const Field& field_named(const std::string& name) {
   const std::span table = request_fields();
   const auto field = std::ranges::find_if(table, [&](const Field& known) { return name == known.name; });
   if (field == table.end()) {
-    std::string known = "custom_id, prompt, messages";
+    std::string known = "custom_id, metadata, prompt, messages, continuations";
     for (const Field& each : table) known += fmt::format(", {}", each.name);
     fail("unknown field \"{}\"; expected one of {}", excerpt(name), known);
   }

@@ -26,12 +26,15 @@ struct ChatFields {
   std::optional<int64_t> top_logprobs;
 };
 
+inline constexpr int64_t kKeepWhatFits = -1;
+
 struct Fields {
   Decoding decoding;
   std::vector<std::string> bad_words;  // Those given as text.
   bool echo = false;
   bool add_special_tokens = true;
   bool return_token_ids = false;
+  std::optional<int64_t> truncate_prompt_tokens;  // How many to keep, or kKeepWhatFits.
   bool has_seed = false;
   bool has_max_tokens = false;
   bool use_beam_search = false;

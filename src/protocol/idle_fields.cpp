@@ -18,7 +18,6 @@ const std::set<std::string> kHarmless = {"cache_salt",
                                          "prompt_cache_options",
                                          "prompt_cache_retention",
                                          "request_id",
-
                                          "safety_identifier",
                                          "service_tier",
                                          "store",

@@ -60,6 +60,12 @@ OrderedJson top_ids_of(const Positions& positions, size_t count) {
 
 }  // namespace
 
+double cumulative_logprob(const std::vector<ScoredToken>& scores) {
+  double sum = 0;
+  for (const ScoredToken& score : scores) sum += printable_logprob(score.logprob);
+  return sum;
+}
+
 // A token that has no text of its own is named by its bytes, as OpenAI does, or else by its id.
 std::string LogprobsJson::token_name(int32_t token) const {
   const std::string_view bytes = tokenizer_ ? tokenizer_->bytes_of(token) : "";

@@ -4,6 +4,8 @@
 
 namespace lockstep {
 
+double cumulative_logprob(const std::vector<ScoredToken>& scores);
+
 // The log-probabilities of one request's results, in OpenAI's forms.
 class LogprobsJson {
  public:

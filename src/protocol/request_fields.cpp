@@ -11,8 +11,8 @@ namespace {
 
 void set_each(const OrderedJson& body, bool is_chat, Fields& fields) {
   for (const auto& [name, value] : body.items()) {
-    const bool is_read_elsewhere =
-        name == "prompt" || name == "messages" || name == "model" || name == "best_of";
+    const bool is_read_elsewhere = name == "prompt" || name == "messages" || name == "continuations" ||
+                                   name == "model" || name == "best_of";
     if (is_read_elsewhere || is_idle_field(name, value) || set_guided_field(name, value, fields)) continue;
     const Field& field = field_named(name);
     if (field.only_chat && !is_chat && !value.is_null())

@@ -21,13 +21,19 @@ std::string leading_id(std::string_view text) {
   return whole && Json::accept(text.substr(0, end)) ? std::string(text.substr(0, end)) : "";
 }
 
-void note_member(std::string_view key, std::string_view value, RequestOutline& outline) {
+// For a member that may stand in an envelope's body too.
+void note_request_member(std::string_view key, std::string_view value, RequestOutline& outline) {
   if (key == R"("messages")") outline.has_messages = true;
+  if (key == R"("metadata")" && value.starts_with('{')) outline.metadata = leading_object(value);
+}
+
+void note_member(std::string_view key, std::string_view value, RequestOutline& outline) {
+  note_request_member(key, value, outline);
   if (key == R"("body")") {
     outline.has_body = true;
     if (value.starts_with('{'))
-      leading_object(value, [&](std::string_view inner, std::string_view) {
-        outline.has_messages |= inner == R"("messages")";
+      leading_object(value, [&](std::string_view inner, std::string_view its_value) {
+        note_request_member(inner, its_value, outline);
       });
   }
   if (key == R"("method")" || key == R"("url")") outline.has_route = true;

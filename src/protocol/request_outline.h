@@ -11,6 +11,7 @@ struct RequestOutline {
   // As JSON text: a quoted string, or a number exactly as written. Empty if absent, null or unreadable.
   std::string custom_id;
   bool has_unreadable_id = false;
+  std::string_view metadata;  // An object as it is written, beside the body or in it; otherwise empty.
   bool has_prompt = false;
   bool has_messages = false;  // Beside the body or in it.
   bool has_body = false;

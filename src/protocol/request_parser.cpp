@@ -1,9 +1,13 @@
 #include "protocol/request_parser.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "protocol/json_values.h"
 #include "protocol/request_fields.h"
+#include "protocol/request_outline.h"
+#include "protocol/scoring.h"
+#include "protocol/truncation.h"
 
 namespace lockstep {
 namespace {
@@ -20,12 +24,40 @@ OrderedJson parse_line(const Line& line, bool plain_text) {
   }
   OrderedJson object = parse_ordered_json(line.text, "expected one JSON object a line");
   if (!object.is_object()) fail("expected one JSON object a line, found {}", describe(object));
-  if (const auto id = object.find("custom_id"); id != object.end()) {
-    if (!id->is_string() && !id->is_number() && !id->is_null())
-      fail("custom_id must be a string or a number, found {}", describe(*id));
-    object.erase(id);
-  }
   return object;
+}
+
+// It is kept as it is written, since a JSON library would round long numbers. The line must be valid JSON.
+std::string metadata_of(const Line& line) {
+  std::string metadata(outline_request(line.text).metadata);
+  std::ranges::replace_if(metadata, [](char c) { return c == '\r' || c == '\n'; }, ' ');
+  return metadata;
+}
+
+// Checks and removes what only labels a result.
+void take_labels(const Line& line, OrderedJson& object, Label& label) {
+  const OrderedJson& outer = member_of(object, "metadata");
+  const OrderedJson& inner = member_of(member_of(object, "body"), "metadata");
+  for (const OrderedJson* metadata : {&outer, &inner}) {
+    if (!metadata->is_null() && !metadata->is_object())
+      fail("metadata must be an object, found {}", describe(*metadata));
+  }
+  if (outer.is_object() && inner.is_object())
+    fail("metadata stands both beside body and in it; expected one");
+  if (outer.is_object() || inner.is_object()) label.metadata = metadata_of(line);
+  const OrderedJson& id = member_of(object, "custom_id");
+  if (!id.is_string() && !id.is_number() && !id.is_null())
+    fail("custom_id must be a string or a number, found {}", describe(id));
+  object.erase("custom_id");
+  object.erase("metadata");
+}
+
+Tokens prompt_ids(const OrderedJson& prompt) {
+  return named("prompt, if it is not a text,", [&] { return token_list(prompt); });
+}
+
+bool holds_several_prompts(const OrderedJson& prompt) {
+  return prompt.is_array() && !prompt.empty() && (prompt.front().is_string() || prompt.front().is_array());
 }
 
 const OrderedJson& open_envelope(const OrderedJson& envelope) {
@@ -35,7 +67,7 @@ const OrderedJson& open_envelope(const OrderedJson& envelope) {
       fail(R"(url must be "{}" or "/v1/completions", found {})", kChatUrl, describe(value));
     if (name == "body" && !value.is_object()) fail("body must be an object, found {}", describe(value));
     if (name != "method" && name != "url" && name != "body") {
-      fail("unknown field \"{}\" beside body; expected custom_id, method and url", excerpt(name));
+      fail("unknown field \"{}\" beside body; expected custom_id, method, url and metadata", excerpt(name));
     }
   }
   if (!envelope.contains("body")) fail("the field body, which method and url call for, is missing");
@@ -46,11 +78,6 @@ const OrderedJson& open_envelope(const OrderedJson& envelope) {
       fail("the field {} is missing, which the url {} calls for", needed, describe(url));
   }
   return body;
-}
-
-void add_warning(const std::string& warning, Label& label) {
-  if (label.warning.find(warning) == std::string::npos)
-    label.warning += (label.warning.empty() ? "" : "; ") + warning;
 }
 
 double result_bytes(const Label& label, int64_t choices, int64_t max_tokens) {
@@ -67,6 +94,8 @@ double result_bytes(const Label& label, int64_t choices, int64_t max_tokens) {
         choices * (echoed_text + kTokenBytes * max_tokens + scored_tokens * logprob_bytes(label.logprobs));
     bytes += prompt.length * logprob_bytes(label.prompt_logprobs);
   }
+  for (const Completion& continuation : label.continuations)
+    bytes += std::ssize(continuation.tokens) * (kTokenBytes + logprob_bytes(label.logprobs));
   return bytes;
 }
 
@@ -87,7 +116,9 @@ ParsedLine parsed_or_refused(const Label& label, const Fill& fill) {
   try {
     fill(parsed);
   } catch (const Error& error) {
+    std::string metadata = std::move(parsed.label.metadata);
     parsed = {label};
+    parsed.label.metadata = std::move(metadata);
     parsed.label.error = error.what();
   }
   return parsed;
@@ -104,15 +135,15 @@ void RequestParser::check_defaults() const {
   read_tool_choice({.tools = defaults_.chat.tools});
 }
 
-const Tokenizer& RequestParser::tokenizer_for(const char* field) const {
-  if (model_.tokenizer == nullptr)
+const Tokenizer& RequestParser::Model::tokenizer_for(const char* field) const {
+  if (tokenizer == nullptr)
     fail("{} is text, but this model has no tokenizer. Give --tokenizer, or use token ids", field);
-  return *model_.tokenizer;
+  return *tokenizer;
 }
 
 // A word has other tokens after a space than at the start of a line, so both spellings are banned.
 void RequestParser::add_bad_word(const std::string& word, Decoding& decoding) const {
-  const Tokenizer& tokenizer = tokenizer_for("an entry of bad_words");
+  const Tokenizer& tokenizer = model_.tokenizer_for("an entry of bad_words");
   const size_t start = word.find_first_not_of(' ');
   const std::string bare = start == std::string::npos ? word : word.substr(start);
   decoding.bad_phrases.push_back(tokenizer.encode(bare, false));
@@ -131,14 +162,13 @@ void RequestParser::add_bad_word(const std::string& word, Decoding& decoding) co
 }
 
 Tokens RequestParser::encode_prompt(const std::string& text, bool add_special, Label& label) const {
-  const Tokenizer& tokenizer = tokenizer_for("prompt");
+  const Tokenizer& tokenizer = model_.tokenizer_for("prompt");
   Tokens tokens = tokenizer.encode(text, add_special);
   if (!add_special || tokens.size() < 2 || tokens[0] != tokens[1]) return tokens;
   if (const Tokens added = tokenizer.encode("", true); !added.empty() && added[0] == tokens[0]) {
-    add_warning(
+    label.add_warning(
         "the prompt begins with the start token and the tokenizer added another; add_special_tokens false "
-        "gives one",
-        label);
+        "gives one");
   }
   return tokens;
 }
@@ -149,14 +179,13 @@ void RequestParser::add_prompt(const OrderedJson& prompt, const Fields& fields, 
   if (prompt.is_string()) {
     request.prompt = encode_prompt(prompt.get_ref<const std::string&>(), fields.add_special_tokens, label);
   } else {
-    try {
-      request.prompt = token_list(prompt);
-    } catch (const Error& error) {
-      fail("prompt, if it is not a text, {}", error.what());
-    }
+    request.prompt = prompt_ids(prompt);
   }
+  const bool truncated =
+      truncate_prompt(request.prompt, fields, longest_prompt(fields.decoding, model_.limits), label);
   PromptLabel& shown = label.prompts.emplace_back();
-  if (fields.echo && (prompt.is_string() || prompt.empty())) shown.text = prompt.is_string() ? prompt : "";
+  if (fields.echo && !truncated && (prompt.is_string() || prompt.empty()))
+    shown.text = prompt.is_string() ? prompt : "";
   if (request.prompt.empty() && model_.start_token) request.prompt = {*model_.start_token};
   shown.length = std::ssize(request.prompt);
   if (fields.echo || fields.return_token_ids) shown.tokens = request.prompt;
@@ -167,8 +196,7 @@ void RequestParser::add_prompt(const OrderedJson& prompt, const Fields& fields, 
 }
 
 void RequestParser::add_prompts(const OrderedJson& prompt, const Fields& fields, ParsedLine& parsed) const {
-  if (!prompt.is_array() || prompt.empty() || !(prompt.front().is_string() || prompt.front().is_array()))
-    return add_prompt(prompt, fields, parsed);
+  if (!holds_several_prompts(prompt)) return add_prompt(prompt, fields, parsed);
   if (prompt.size() > kMostPrompts)
     fail("prompt may hold up to {} prompts, found {}", kMostPrompts, prompt.size());
   for (const OrderedJson& each : prompt) add_prompt(each, fields, parsed);
@@ -177,9 +205,20 @@ void RequestParser::add_prompts(const OrderedJson& prompt, const Fields& fields,
 void RequestParser::add_chat(const OrderedJson& messages, Fields& fields, ParsedLine& parsed) const {
   Label& label = parsed.label;
   ChatPrompt prompt = model_.chat->prompt(messages, fields);
+  Tokens tokens = model_.tokenizer->encode_pieces(prompt.pieces, fields.add_special_tokens);
+  if (fields.truncate_prompt_tokens == kKeepWhatFits && !fields.has_max_tokens &&
+      std::ssize(tokens) >= model_.limits.max_length) {
+    fail(
+        "prompt has {} tokens, and truncating it needs max_tokens, to know how many of {} to leave for the "
+        "answer",
+        tokens.size(), model_.limits.max_length);
+  }
+  truncate_prompt(tokens, fields,
+                  fields.has_max_tokens ? longest_prompt(fields.decoding, model_.limits) : INT64_MAX, label);
   label.reply = std::move(prompt.reply);
-  label.prompts.push_back({std::ssize(prompt.tokens), fields.return_token_ids ? prompt.tokens : Tokens()});
-  add_warning(prompt.warning, label);
+  label.open_ended = !fields.has_max_tokens;
+  label.prompts.push_back({std::ssize(tokens), fields.return_token_ids ? tokens : Tokens()});
+  label.add_warning(prompt.warning);
   if (Decoding& d = fields.decoding; !fields.has_max_tokens) {
     const double fixed = result_bytes(label, d.n, 0);
     const auto fits_result =
@@ -187,16 +226,32 @@ void RequestParser::add_chat(const OrderedJson& messages, Fields& fields, Parsed
     const int64_t room = std::min(model_.limits.max_length - label.prompts[0].length, fits_result);
     d.max_tokens = std::min(d.max_tokens, std::max<int64_t>(room, 1));
   }
-  add_request({std::move(prompt.tokens), fields.decoding}, parsed);
+  add_request({std::move(tokens), fields.decoding}, parsed);
+}
+
+void RequestParser::add_scoring(const OrderedJson& body, Fields& fields, ParsedLine& parsed) const {
+  const OrderedJson& prompt = member_of(body, "prompt");
+  ScoringContext context;
+  if (prompt.is_null()) {
+    context.control_tokens = model_.chat->control_tokens();
+    context.pieces = model_.chat->prompt(body.at("messages"), fields).pieces;
+  } else if (holds_several_prompts(prompt)) {
+    fail("continuations follow one prompt, found a list of {}", prompt.size());
+  } else if (!prompt.is_string()) {
+    context.ids = prompt_ids(prompt);
+  } else if (!text_of(prompt).empty()) {
+    context.pieces = {prompt.get<std::string>()};
+  }
+  add_continuations(body, std::move(context), fields, model_, parsed);
 }
 
 void RequestParser::add_request(Request request, ParsedLine& parsed) const {
   check_request(request, model_.limits);
   if (Decoding& d = request.decoding; d.grammar.constrains()) {
     // Compiling it on this thread leaves the engine only a lookup.
-    add_warning(warning_of(*model_.grammars->get(d.grammar)), parsed.label);
+    if (model_.grammars != nullptr) parsed.label.add_warning(warning_of(*model_.grammars->get(d.grammar)));
     // Either would make the text invalid.
-    if (!d.stop.empty()) add_warning("stop has no effect on structured output", parsed.label);
+    if (!d.stop.empty()) parsed.label.add_warning("stop has no effect on structured output");
     d.stop.clear();
     d.include_stop = false;
   }
@@ -204,18 +259,28 @@ void RequestParser::add_request(Request request, ParsedLine& parsed) const {
 }
 
 void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) const {
+  // A program that writes requests can keep a place for one that it could not make.
+  if (const OrderedJson& error = member_of(body, "error");
+      error.is_string() && body.size() == 1 && !text_of(error).empty())
+    throw Error(printable(error.get<std::string>()));
   const OrderedJson& messages = member_of(body, "messages");
   const bool is_chat = !messages.is_null();
   if (is_chat && !member_of(body, "prompt").is_null()) fail("give either prompt or messages, not both");
   Fields fields = read_fields(body, is_chat ? model_.chat->defaults() : defaults_, is_chat);
   Decoding& decoding = fields.decoding;
+  if (!is_chat && member_of(body, "prompt").is_null())
+    fail("the field prompt is missing; a chat has messages in its place");
 
   Label& label = parsed.label;
   if (const OrderedJson model = body.value("model", OrderedJson()); model.is_string()) label.model = model;
-  label.echo = fields.echo;
   label.shows_prompt_ids = fields.return_token_ids;
-  label.skips_special = decoding.skip_special_tokens == true;
   label.logprobs = decoding.logprobs;
+  if (!member_of(body, "continuations").is_null()) {
+    add_scoring(body, fields, parsed);
+    return check_result_size(label, {.max_tokens = 0});
+  }
+  label.echo = fields.echo;
+  label.skips_special = decoding.skip_special_tokens == true;
   label.prompt_logprobs = decoding.prompt_logprobs;
   label.warning = settings_without_effect(fields);
   if (!fields.has_seed) decoding.seed = derive_seed(defaults_.decoding.seed, label.position);
@@ -227,7 +292,6 @@ void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) cons
   if (is_chat) {
     add_chat(messages, fields, parsed);
   } else {
-    if (!body.contains("prompt")) fail("the field prompt is missing; a chat has messages in its place");
     add_prompts(body.at("prompt"), fields, parsed);
   }
   check_result_size(label, decoding);
@@ -235,11 +299,13 @@ void RequestParser::parse_body(const OrderedJson& body, ParsedLine& parsed) cons
 
 ParsedLine RequestParser::parse(const InputLine& input) const {
   const Label label{.position = input.position,
+                    .place = input.place,
                     .line = input.line.number,
                     .custom_id = input.custom_id,
                     .enveloped = input.enveloped};
   return parsed_or_refused(label, [&](ParsedLine& parsed) {
-    const OrderedJson object = parse_line(input.line, plain_text_);
+    OrderedJson object = parse_line(input.line, plain_text_);
+    take_labels(input.line, object, parsed.label);
     parse_body(input.enveloped ? open_envelope(object) : object, parsed);
   });
 }

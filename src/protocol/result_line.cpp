@@ -35,24 +35,21 @@ class Formatter {
 
   ResultLine line() const {
     const auto failed = std::ranges::find_if(results_, [](const Result& r) { return !r.error.empty(); });
-    ResultLine line{.position = label_.position, .failed = !label_.error.empty() || failed != results_.end()};
     OrderedJson record = object_with_room();
     record["custom_id"] = nullptr;
     record["line"] = label_.line;
-    if (line.failed) {
+    if (!label_.metadata.empty()) record["metadata"] = nullptr;
+    if (!label_.error.empty() || failed != results_.end()) {
       add_error(label_.error.empty() ? failed->error : label_.error, record);
     } else {
-      for (const PromptLabel& prompt : label_.prompts) line.prompt_tokens += prompt.length;
-      for (const Result& result : results_) {
-        for (const Completion& completion : result.completions)
-          line.completion_tokens += std::ssize(completion.tokens);
-      }
-      add_success(line, record);
+      add_success(record);
     }
-    // custom_id replaces the record's first null as raw text, since nlohmann::json would round a long number.
-    line.text = json_line(record) + '\n';
-    line.text.replace(line.text.find("null"), 4, label_.custom_id);
-    return line;
+    // The first nulls give way to raw text, since nlohmann::json would round a long number.
+    std::string text = json_line(record) + '\n';
+    const size_t id_at = text.find("null");
+    if (!label_.metadata.empty()) text.replace(text.find("null", id_at + 1), 4, label_.metadata);
+    text.replace(id_at, 4, label_.custom_id);
+    return {label_.place, std::move(text), outcome_of(record)};
   }
 
  private:
@@ -73,16 +70,21 @@ class Formatter {
     record["error"]["message"] = fmt::format("line {}: {}", label_.line, reason);
   }
 
-  void add_success(const ResultLine& counts, OrderedJson& record) const {
-    if (!label_.enveloped) return add_body(counts, record);
+  void add_success(OrderedJson& record) const {
+    if (!label_.enveloped) return add_body(record);
     OrderedJson body = object_with_room(10);
     body["id"] = fmt::format("{}cmpl-{}", label_.reply ? "chat" : "", label_.position);
     body["object"] = label_.reply ? "chat.completion" : "text_completion";
     body["created"] = stamp_.created;
     body["model"] = label_.model.empty() ? stamp_.model : label_.model;
-    add_body(counts, body);
+    add_body(body);
     add_response(200, std::move(body), record);
     record["error"] = nullptr;
+  }
+
+  // OpenAI's type has no null.
+  OrderedJson text_or_null(const std::string& text) const {
+    return tokenizer_ || label_.enveloped ? OrderedJson(text) : OrderedJson();
   }
 
   OrderedJson choice_of(size_t index, const PromptLabel& prompt, const Result& result,
@@ -91,11 +93,11 @@ class Formatter {
     const std::string text = tokenizer_ ? choice_text(*tokenizer_, echoed, completion) : "";
     OrderedJson choice = object_with_room();
     choice["index"] = index;
-    // OpenAI's type has no null.
-    choice["text"] = tokenizer_ || label_.enveloped ? OrderedJson(text) : OrderedJson();
+    choice["text"] = text_or_null(text);
     if (label_.shows_prompt_ids) choice["prompt_token_ids"] = prompt.tokens;
     choice["token_ids"] = completion.tokens;
     choice["finish_reason"] = name_of(completion.finish_reason);
+    if (label_.logprobs) choice["cumulative_logprob"] = cumulative_logprob(completion.scores);
     choice["logprobs"] = logprobs_.of_completion(echoed, result, completion, text);
     if (results_.size() > 1 && &completion == result.completions.data())
       logprobs_.add_prompt_logprobs(result, choice);
@@ -122,23 +124,58 @@ class Formatter {
     choice["finish_reason"] = chose_tools && completion.finish_reason == FinishReason::Stop
                                   ? "tool_calls"
                                   : name_of(completion.finish_reason);
+    if (label_.logprobs) choice["cumulative_logprob"] = cumulative_logprob(completion.scores);
     choice["logprobs"] = logprobs_.of_chat(completion);
     return choice;
   }
 
-  void add_body(const ResultLine& counts, OrderedJson& body) const {
-    OrderedJson& choices = body["choices"] = OrderedJson::array();
-    for (size_t prompt = 0; prompt < results_.size(); ++prompt) {
+  OrderedJson scored_choice_of(size_t index) const {
+    Completion scored = label_.continuations[index];
+    scored.scores = results_[index].prompt_scores;
+    OrderedJson choice = object_with_room();
+    choice["index"] = index;
+    choice["text"] = text_or_null(scored.text);
+    choice["token_ids"] = scored.tokens;
+    choice["cumulative_logprob"] = cumulative_logprob(scored.scores);
+    // Perplexity's windows ask for no alternatives, which spares tensor ranks gathering whole rows.
+    if (!scored.scores[0].alternatives.empty())
+      choice["is_greedy"] =
+          std::ranges::equal(scored.tokens, scored.scores, {}, {},
+                             [](const ScoredToken& score) { return score.alternatives[0].token; });
+    if (label_.enveloped) choice["finish_reason"] = "stop";  // OpenAI's type needs one.
+    if (label_.logprobs) choice["logprobs"] = logprobs_.of_completion(nullptr, {}, scored, scored.text);
+    return choice;
+  }
+
+  OrderedJson choices() const {
+    OrderedJson choices = OrderedJson::array();
+    for (size_t i = 0; i < label_.continuations.size(); ++i) choices.push_back(scored_choice_of(i));
+    for (size_t prompt = 0; label_.continuations.empty() && prompt < results_.size(); ++prompt) {
       for (const Completion& completion : results_[prompt].completions)
         choices.push_back(
             label_.reply ? chat_choice_of(choices.size(), *label_.reply, completion)
                          : choice_of(choices.size(), label_.prompts[prompt], results_[prompt], completion));
     }
+    return choices;
+  }
+
+  OrderedJson usage() const {
+    const int64_t read = label_.prompt_tokens();
+    int64_t generated = 0;
+    for (const Result& result : results_) {
+      for (const Completion& completion : result.completions) generated += std::ssize(completion.tokens);
+    }
+    OrderedJson usage = {{"prompt_tokens", read}, {"completion_tokens", generated}};
+    if (label_.enveloped) usage["total_tokens"] = read + generated;
+    return usage;
+  }
+
+  void add_body(OrderedJson& body) const {
+    body["choices"] = choices();
     if (results_.size() == 1) logprobs_.add_prompt_logprobs(results_[0], body);
-    if (label_.reply && label_.shows_prompt_ids) body["prompt_token_ids"] = label_.prompts[0].tokens;
-    body["usage"] = {{"prompt_tokens", counts.prompt_tokens},
-                     {"completion_tokens", counts.completion_tokens}};
-    if (label_.enveloped) body["usage"]["total_tokens"] = counts.prompt_tokens + counts.completion_tokens;
+    if (label_.shows_prompt_ids && (label_.reply || !label_.continuations.empty()))
+      body["prompt_token_ids"] = label_.prompts[0].tokens;
+    body["usage"] = usage();
     if (!label_.warning.empty()) body["warning"] = label_.warning;
   }
 

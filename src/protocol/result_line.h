@@ -1,16 +1,15 @@
 #pragma once
 
+#include "protocol/outcome.h"
 #include "protocol/request_parser.h"
 
 namespace lockstep {
 
 // One line of a result file, and what it adds to the job's summary.
 struct ResultLine {
-  int64_t position = 0;
-  std::string text;  // With its newline.
-  bool failed = false;
-  int64_t prompt_tokens = 0;
-  int64_t completion_tokens = 0;
+  int64_t place = 0;  // Among the job's results.
+  std::string text;   // With its newline.
+  Outcome outcome;
 };
 
 // What every enveloped result says of its job. It is fixed at the job's first start.
@@ -24,7 +23,8 @@ struct ResultFormat {
   const Tokenizer* tokenizer = nullptr;
 };
 
-// `results` has one for each of the label's prompts. The same arguments always give the same bytes.
+// `results` has one for each of the label's prompts or continuations. The same arguments always give the same
+// bytes.
 ResultLine format_result(const Label& label, const std::vector<Result>& results, const ResultFormat& format);
 
 }  // namespace lockstep

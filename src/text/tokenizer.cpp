@@ -48,11 +48,16 @@ std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder, s
   return nullptr;
 }
 
-std::string decode(const Tokenizer& tokenizer, const std::vector<int32_t>& tokens) {
+std::string decode_continuation(const Tokenizer& tokenizer, const std::vector<int32_t>& tokens) {
   std::string text;
   Utf8Stream stream;
   for (const int32_t token : tokens) stream.append(tokenizer.bytes_of(token), text);
   stream.finish(text);
+  return text;
+}
+
+std::string decode(const Tokenizer& tokenizer, const std::vector<int32_t>& tokens) {
+  std::string text = decode_continuation(tokenizer, tokens);
   if (tokenizer.adds_leading_space() && text.starts_with(' ')) text.erase(0, 1);
   return text;
 }

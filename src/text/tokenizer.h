@@ -58,6 +58,8 @@ class Utf8Stream {
   std::string held_;
 };
 
+// What the tokens add to a text before them, so it keeps a leading space.
+std::string decode_continuation(const Tokenizer& tokenizer, const std::vector<int32_t>& tokens);
 // A whole text, special tokens included.
 std::string decode(const Tokenizer& tokenizer, const std::vector<int32_t>& tokens);
 

@@ -328,7 +328,9 @@ def test_a_file_of_chats_for_a_model_without_a_template_gets_one_message(tmp_pat
     assert not (tmp_path / "out.jsonl").exists()
     assert "needs a tokenizer" in error_of(*job(tmp_path, FIXTURES / "llama3", chats))
     done = run(*job(tmp_path, FIXTURES / "gptj", [*chats, {"prompt": "a"}]), status=3)
-    assert done.stderr.count("has no chat template") == 1
+    assert (
+        done.stderr.count("2 chat request(s) will get an error record: this model has no chat template") == 1
+    )
     assert ["error" in result for result in parse_jsonl((tmp_path / "out.jsonl").read_text())] == [
         True,
         True,

@@ -63,7 +63,8 @@ def test_an_endless_request_holds_back_neither_reading_nor_saving_nor_progress(t
     assert next(line for line in process.stderr if "3000/3001 requests" in line)
     stop(process)
     counts = json.loads(summary.read_text())
-    assert (counts["requests"], counts["resumed"], counts["completion_tokens"]) == (3000, 3000, 0)
+    assert (counts["requests"], counts["resumed"]) == (3000, 3000)
+    assert counts["this_attempt"]["completion_tokens"] == 0
 
 
 def test_memory_does_not_grow_with_the_results_that_wait(tmp_path):
@@ -116,7 +117,7 @@ def test_kills_and_a_torn_side_file_lose_and_repeat_nothing(tmp_path):
     assert damaged > 0
     job.run("--resume")
     assert job.output.read_bytes() == whole
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl", "out.jsonl.resume"]
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".hashes", ".jsonl", ".jsonl", ".resume"]
 
 
 def test_another_job_never_takes_over_a_side_file(tmp_path):

@@ -118,6 +118,19 @@ def test_needed_files_are_fetched_once(hub, online, either_library, name, fixtur
     assert hub.asked == []
 
 
+def test_planning_and_a_dry_run_fetch_no_weights_and_a_summary_names_the_commit(hub, online, tmp_path):
+    model = ["--model", "tiny/model", "--device", "cpu"]
+    run("lockstep", "doctor", *model, env=online)
+    run("lockstep", "doctor", *model, "--gpus", 2, "--gpu-memory", "1G", env=online)
+    run("lockstep", "generate", *model, "--prompt", "a", "--dry-run", env=online)
+    assert "config.json" in hub.asked and not any(
+        "safetensors" in name or ".bin" in name for name in hub.asked
+    )
+    assert_runs("tiny/model", "gpt2", online, "--revision", "old", "--summary", tmp_path / "s.json")
+    summary = json.loads((tmp_path / "s.json").read_text())
+    assert (summary["model"], summary["revision"]) == ("tiny/model", commit_of("gpt2"))
+
+
 def test_a_mirror_need_not_say_why_a_file_is_not_found(hub, either_library):
     hub.is_mirror = True
     assert "warning" not in assert_runs("tiny/sharded", "llama-head48", either_library).stderr

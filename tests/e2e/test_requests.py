@@ -262,7 +262,8 @@ def test_a_mistake_ends_all_ranks_with_one_message(tmp_path, arguments, status, 
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["generate", "convert", "tune", "bench", "doctor"])
+@pytest.mark.parametrize("name", ["generate", "perplexity", "merge", "convert", "tune", "bench", "doctor"])
 def test_each_command_has_help_with_an_example_and_a_version(name):
-    assert f"lockstep {name} --" in run("lockstep", name, "--help").stdout.split("Example:")[1]
+    example, statuses = run("lockstep", name, "--help").stdout.split("Example:")[1].split("Exit status:")
+    assert f"lockstep {name} " in example and "2 wrong usage" in statuses
     assert run("lockstep", name, "--version").stdout.startswith("lockstep 0.")

@@ -194,11 +194,13 @@ void check_result(const Request& request, const Result& result) {
   RC_ASSERT(tokens_of(result) == (beams ? tokens_of(Rig(roomy(Toy::Recurrent)).engine.generate({request})[0])
                                         : expected_samples(request)));
   RC_ASSERT(result.prompt_scores.size() ==
-            (request.decoding.prompt_logprobs ? request.prompt.size() - 1 : 0));
+            (request.decoding.prompt_logprobs ? request.prompt.size() - request.first_scored : 0));
   uint64_t state = 0;
-  for (size_t i = 0; i < result.prompt_scores.size(); ++i) {
+  for (int64_t i = 0; request.decoding.prompt_logprobs && i < std::ssize(request.prompt); ++i) {
+    if (i >= request.first_scored)
+      RC_ASSERT(result.prompt_scores[i - request.first_scored].logprob ==
+                logprob_of(state, request.prompt[i]));
     state = mix(state, request.prompt[i]);
-    RC_ASSERT(result.prompt_scores[i].logprob == logprob_of(state, request.prompt[i + 1]));
   }
 }
 
@@ -239,6 +241,7 @@ class RandomJob {
     if (between(0, 3) == 0) d.beam_width = between(3, 6);
     if (between(0, 3) == 0) d.prompt_logprobs = between(0, 2);
     if (between(0, 3) == 0) d.logprobs = between(0, 2);
+    if (between(0, 1) == 0) request.first_scored = between(1, static_cast<int32_t>(request.prompt.size()));
     return request;
   }
 
@@ -348,6 +351,21 @@ TEST_P(AnyModel, RunsOnlyThePromptsLastTokenAgainForEachSample) {
   Rig rig(roomy(GetParam(), 4));
   rig.engine.generate({{Tokens(41, 2), {.max_tokens = 1, .n = 10}}});
   EXPECT_EQ(rig.engine.stats().computed_tokens, 40 + 10);
+}
+
+// The longer context is more than the cache may keep idle.
+TEST_P(AnyModel, RunsOnlyTheContextsLastTokenAgainForEachContinuation) {
+  for (const auto& [context, batch] : {std::pair{41, 1}, {41, 16}, {2001, 1}, {2001, 4}}) {
+    std::vector<Request> requests;
+    for (int32_t i = 0; i < kVocab; ++i) {
+      Request& request = requests.emplace_back(
+          Request{Tokens(context, 2), {.max_tokens = 0, .prompt_logprobs = 0}, context});
+      request.prompt.insert(request.prompt.end(), {i, 3, 4});
+    }
+    Rig rig(roomy(GetParam(), batch));
+    rig.engine.generate(requests);
+    EXPECT_EQ(rig.engine.stats().computed_tokens, context - 1 + kVocab * 3) << context << " " << batch;
+  }
 }
 
 TEST_P(AnyModel, RunsThePromptOnceForAllBeams) {

@@ -6,6 +6,8 @@
 namespace lockstep {
 
 void add_generate(Command& root);
+void add_perplexity(Command& root);
+void add_merge(Command& root);
 void add_convert(Command& root);
 void add_tune(Command& root);
 void add_bench(Command& root);

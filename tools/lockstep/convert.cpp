@@ -44,9 +44,10 @@ void add_convert(Command& root) {
                Command::Count::Required);
   command.integer("--n-inference-gpus", "How many ranks to split it for (default 1)", args->ranks, 1,
                   kMaxShardRanks);
-  command.option("--dtype", "auto|fp32|fp16|bf16", "Of the stored matrices; auto keeps the source's",
+  command.option("--dtype", "auto|fp32|fp16|bf16",
+                 "Of the stored matrices; the default, auto, keeps the source's",
                  [args](const std::string& name) { args->options.dtype = dtype_named(name); });
-  command.option("--quantize", "int8|int4", "Store smaller weights",
+  command.option("--quantize", "int8|int4", "Store smaller weights (default: no)",
                  [args](const std::string& name) { args->options.quantization = quantization_named(name); });
   command.text("--tokenizer", "M", "The tokenizer to store, for a checkpoint that ships none",
                args->tokenizer);

@@ -1,10 +1,8 @@
-#include <nlohmann/json.hpp>
-
 #include "cli/run_flags.h"
 #include "commands.h"
 #include "core/error.h"
-#include "core/log.h"
-#include "job/job.h"
+#include "job/dry_run.h"
+#include "job_flags.h"
 #include "vllm_flags.h"
 
 namespace lockstep {
@@ -14,57 +12,19 @@ struct Arguments {
   RunOptions run;
   JobOptions job;
   bool resume = false;
+  bool retry_errors = false;
   bool overwrite = false;
+  bool dry_run = false;
   bool starts_ranks = false;
 };
-
-ProgressStyle progress_named(const std::string& name) {
-  if (name == "bar") return ProgressStyle::Bar;
-  if (name == "lines") return ProgressStyle::Lines;
-  if (name == "none") return ProgressStyle::None;
-  fail("expected bar, lines or none, found \"{}\"", excerpt(name));
-}
-
-void add_field_flags(Command& command, FieldDefaults& defaults, bool only_chat) {
-  for (const Field& field : request_fields()) {
-    if (field.only_chat != only_chat) continue;
-    const auto set = [&defaults, &field](const std::string& text) { defaults.add(field, text); };
-    if (field.form == FlagForm::Switch) {
-      command.flag(flag_name(field.name), field.help, [set] { set("true"); });
-    } else if (field.form == FlagForm::Texts) {
-      command.option(flag_name(field.name), "TEXT", field.help, set, Command::Count::Many);
-    } else {
-      command.option(flag_name(field.name), field.form == FlagForm::Ids ? "IDS" : "VALUE", field.help, set);
-    }
-  }
-}
-
-void set_default_schema(const std::string& path, FieldDefaults& defaults) {
-  constexpr int64_t kLargestFile = 16 << 20;
-  const OrderedJson schema = parse_ordered_json(read_text_file(path, kLargestFile), path);
-  // OpenAI's wrapper would pass for a schema that allows anything.
-  const bool is_wrapped =
-      schema.contains("schema") && !schema.contains("type") && !schema.contains("properties");
-  defaults.add(field_named("structured_outputs"),
-               json_line({{"json", is_wrapped ? schema["schema"] : schema}}));
-}
-
-void add_request_flags(Command& command, JobOptions& job) {
-  command.heading("Defaults for requests");
-  add_field_flags(command, job.defaults, false);
-  command.option("--json-schema", "FILE", "Answers must be JSON that is valid under this schema",
-                 [&](const std::string& path) { set_default_schema(path, job.defaults); });
-  command.heading("For chat requests");
-  command.option("--chat-template", "FILE", "A Jinja template, in place of the model's",
-                 [&](const std::string& path) { job.chat.template_source = read_chat_template_file(path); });
-  add_field_flags(command, job.defaults, true);
-}
 
 void check_usage(const Arguments& args) {
   require_model_or_preset(args.run);
   if (args.job.prompt.has_value() != args.job.input.empty())
     fail_usage("give either --prompt or --input, or else --chat");
   if (args.resume && args.overwrite) fail_usage("give either --resume or --overwrite, not both");
+  if (args.retry_errors && !args.resume) fail_usage("--retry-errors needs --resume");
+  if (args.job.shard && args.job.prompt) fail_usage("--shard divides the requests of an --input");
   try {
     check_together(args.job.defaults.fields());
   } catch (const Error& error) {
@@ -85,6 +45,8 @@ void start_ranks_if_several(const Arguments& args) {
 int generate(World& world, Arguments& args) {
   check_usage(args);
   if (args.starts_ranks && !world.under_launcher()) start_ranks_if_several(args);
+  if (args.dry_run)
+    return dry_run(world, args.run, args.job, print) > 0 ? kExitSomeRequestsFailed : kExitDone;
   const Fields& fields = args.job.defaults.fields();
   const bool only_text = !fields.decoding.logprobs && !fields.decoding.prompt_logprobs;
   if (args.job.prompt && only_text && args.job.output.empty() && args.job.summary.empty() && !args.resume) {
@@ -92,24 +54,24 @@ int generate(World& world, Arguments& args) {
     return kExitDone;
   }
 
-  if (args.resume) args.job.if_exists = IfExists::Resume;
+  if (args.resume) args.job.if_exists = args.retry_errors ? IfExists::RetryErrors : IfExists::Resume;
   if (args.overwrite) args.job.if_exists = IfExists::Overwrite;
   const JobSummary summary = run_job(world, args.run, args.job);
   if (world.rank() != 0) return kExitDone;
-  log::info("{}", summary.text());
-  return summary.errors() > 0 ? kExitSomeRequestsFailed : kExitDone;
+  summary.log();
+  return summary.tally.errors > 0 ? kExitSomeRequestsFailed : kExitDone;
 }
 
 }  // namespace
 
 void add_generate(Command& root) {
   const auto args = std::make_shared<Arguments>();
-  Command command = root.subcommand(
-      {"generate", "Continue a prompt, or each request of a file",
-       "mpirun -n 2 lockstep generate --model models/gpt2 --input requests.jsonl --output results.jsonl",
-       "run-batch"});
+  Command command = root.subcommand({"generate", "Continue a prompt, or each request of a file",
+                                     "mpirun -q -n 2 lockstep generate --model models/gpt2 --input "
+                                     "requests.jsonl --output results.jsonl --resume",
+                                     "run-batch", "3 done, but some requests have an error record"});
   add_model_or_preset_flags(command, args->run);
-  command.text("--tokenizer", "M", "For a checkpoint that ships none", args->run.tokenizer);
+  add_tokenizer_flag(command, args->run);
   command.option("--prompt", "TEXT", "One prompt; its continuation is printed as it comes",
                  [args](const std::string& text) { args->job.prompt = text; });
   command.option("--chat", "TEXT", "One message from the user; the answer is printed as it comes",
@@ -119,14 +81,23 @@ void add_generate(Command& root) {
                    args->job.prompt_is_message = true;
                  });
   command.text("--input,-i,--input-file", "FILE",
-               "JSON Lines; a .txt of one prompt a line; or - for standard input", args->job.input);
+               "JSON Lines, or a .txt of one prompt a line; either may be .gz or .zst. - is standard input",
+               args->job.input);
   command.text("--output,-o,--output-file", "FILE",
-               "JSON Lines, in input order; - or, without mpirun, nothing for standard output",
+               "JSON Lines, in input order. - is standard output (the default, without mpirun)",
                args->job.output);
   command.flag("--resume", "Finish the output of a job that was cut short", args->resume);
+  command.flag("--retry-errors",
+               "With --resume: run the failed requests again. Their lines may have been corrected",
+               args->retry_errors);
+  command.option("--shard", "I/N",
+                 "Run every Nth request, from number I (counted from 0); lockstep merge joins the parts",
+                 [args](const std::string& text) { args->job.shard = Shard::parse(text); });
+  command.flag("--dry-run",
+               "Report bad lines, token counts and the memory plan; load no weights and write no file",
+               args->dry_run);
   command.flag("--overwrite", "Replace the output if it exists", args->overwrite);
-  command.option("--progress", "bar|lines|none", "Default: a bar on a terminal, else lines",
-                 [args](const std::string& name) { args->job.progress = progress_named(name); });
+  add_progress_flag(command, args->job.progress);
   command.text("--summary", "FILE", "Write the closing summary as JSON", args->job.summary);
   add_request_flags(command, args->job);
   add_run_flags(command, args->run);

@@ -46,8 +46,9 @@ void add_tune(Command& root) {
                Command::Count::Required);
   command.integer("--tp", "The tensor ranks that the run will have (default: as many as tune has)",
                   args->run.tensor_ranks, 1, 4096);
-  command.integer("--max-batch", "As the run will have", args->run.max_batch, 1, 16384);
-  command.integer("--step-tokens", "As the run will have", args->run.step_tokens, 1, 65536);
+  command.integer("--max-batch", "As the run will have (default: the run's)", args->run.max_batch, 1, 16384);
+  command.integer("--step-tokens", "As the run will have (default: the run's)", args->run.step_tokens, 1,
+                  65536);
   add_device_flags(command, args->run);
   command.action([args](World& world) { return tune(world, *args); });
 }

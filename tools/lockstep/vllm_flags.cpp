@@ -52,11 +52,13 @@ void add_vllm_flags(Command& command, RunOptions& run, JobOptions& job, bool& st
                    run.max_length = parse_length(text);
                    run.user_set_max_length = run.max_length > 0;
                  });
-  command.number("--gpu-memory-utilization", "The share of the free memory to use, if below the default",
+  command.number("--gpu-memory-utilization",
+                 "The share of the free memory to use; it can only lower the default, about 0.9",
                  run.memory_share, 0.001, 1);
   command.text("--served-model-name", "NAME", "What results call the model, where their request does not",
                job.served_name);
-  command.option("--generation-config", "auto|vllm", "vllm keeps chats from taking the model's defaults",
+  command.option("--generation-config", "auto|vllm",
+                 "vllm keeps chats from taking the model's defaults (default: auto)",
                  [&](const std::string& name) {
                    require_one_of({"auto", "vllm"}, name);
                    job.chat.use_generation_config = name == "auto";

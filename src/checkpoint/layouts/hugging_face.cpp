@@ -89,14 +89,18 @@ std::vector<fs::path> hugging_face_weight_files(const fs::path& weights) {
   return files;
 }
 
-Checkpoint open_hugging_face(const fs::path& folder) {
+Checkpoint open_hugging_face_config(const fs::path& folder) {
   Checkpoint checkpoint{.config = JsonObject::read(folder / "config.json"), .folder = folder};
   if (!checkpoint.config.has("model_type") && checkpoint.config.has("d_model")) {
     checkpoint.config = translate_original_mamba(checkpoint.config);
     checkpoint.default_tokenizer = "EleutherAI/gpt-neox-20b";
   }
   checkpoint.config = with_generation_tokens(checkpoint.config, folder / "generation_config.json");
+  return checkpoint;
+}
 
+Checkpoint open_hugging_face(const fs::path& folder) {
+  Checkpoint checkpoint = open_hugging_face_config(folder);
   const std::optional<fs::path> weights = find_hugging_face_weights(folder);
   if (!weights) {
     fail(

@@ -13,5 +13,6 @@ std::optional<std::filesystem::path> find_hugging_face_weights(const std::filesy
 std::vector<std::filesystem::path> hugging_face_weight_files(const std::filesystem::path& weights);
 
 Checkpoint open_hugging_face(const std::filesystem::path& folder);
+Checkpoint open_hugging_face_config(const std::filesystem::path& folder);  // With no files or tensors.
 
 }  // namespace lockstep

@@ -24,15 +24,19 @@ std::unique_ptr<Generation> Generation::start(const Setting& setting, Request re
 
 Generation::Generation(const Setting& setting, Request request)
     : setting_(setting), request_(std::move(request)), start_(setting_.context, request_) {
-  if (start_.finished() && decoding().prompt_logprobs && request_.prompt.size() > 1) {
+  if (start_.finished() && decoding().prompt_logprobs &&
+      std::ssize(request_.prompt) > request_.first_scored) {
     SharedVector<int32_t> scored = start_.history();
     scored.truncate(scored.size() - 1);
-    scorer_ = setting_.scheduler.add(std::move(scored), setting_.id, 0);
+    scorer_ = setting_.scheduler.add(std::move(scored), setting_.id,
+                                     static_cast<int32_t>(request_.first_scored - 1));
   }
 }
 
 Scheduler::Handle Generation::add_sequence(int32_t index, int32_t batch_slots) {
-  const int32_t first_output = index == 0 && decoding().prompt_logprobs ? 0 : request_.prompt.size() - 1;
+  const bool scores = index == 0 && decoding().prompt_logprobs;
+  const auto first_output =
+      static_cast<int32_t>(scores ? request_.first_scored : std::ssize(request_.prompt)) - 1;
   Scheduler::Handle sequence =
       setting_.scheduler.add(start_.history(), setting_.id, first_output, batch_slots);
   sequence->index = index;
@@ -96,7 +100,8 @@ void Generation::answer(const SampleOwner& owner, const Candidate& result,
 
 bool Generation::done() const {
   const bool scored =
-      !decoding().prompt_logprobs || result_.prompt_scores.size() + 1 == request_.prompt.size();
+      !decoding().prompt_logprobs ||
+      request_.first_scored + std::ssize(result_.prompt_scores) == std::ssize(request_.prompt);
   return !result_.error.empty() || (scored && unfinished_sequences() == 0);
 }
 

@@ -8,15 +8,9 @@
 namespace lockstep {
 namespace {
 
-constexpr int64_t kMostPromptCopies = 1 << 24;  // Of prompt tokens times samples or beams.
-
 void check_token(const char* field, int32_t token, int64_t vocab) {
   if (token < 0 || token >= vocab)
     fail("{} has the token id {}; this model's are 0 to {}", field, token, vocab - 1);
-}
-
-void check_tokens(const char* field, const Tokens& tokens, int64_t vocab) {
-  for (const int32_t token : tokens) check_token(field, token, vocab);
 }
 
 }  // namespace
@@ -28,13 +22,21 @@ uint64_t derive_seed(uint64_t job_seed, int64_t position) {
   return uint64_t{words.word[1]} << 32 | words.word[0];
 }
 
+void check_tokens(const char* field, const Tokens& tokens, int64_t vocab) {
+  for (const int32_t token : tokens) check_token(field, token, vocab);
+}
+
+int64_t longest_prompt(const Decoding& d, const RequestLimits& limits) {
+  // A prompt that is only scored does not run its last token, which therefore needs no position.
+  const bool only_scored = d.max_tokens == 0 && d.prompt_logprobs;
+  return limits.max_length - d.max_tokens + (only_scored ? 1 : 0);
+}
+
 void check_request(const Request& request, const RequestLimits& limits) {
   const Decoding& d = request.decoding;
   const auto length = static_cast<int64_t>(request.prompt.size());
   if (length == 0) fail("prompt is empty, and this model has no start token to put in its place");
-  // A prompt that is only scored does not run its last token, which therefore needs no position.
-  const bool only_scored = d.max_tokens == 0 && d.prompt_logprobs;
-  if (length + d.max_tokens > limits.max_length + (only_scored ? 1 : 0)) {
+  if (length > longest_prompt(d, limits)) {
     fail("prompt has {} tokens{}; {} holds {}", length,
          length > limits.max_length ? "" : fmt::format(" and max_tokens is {}", d.max_tokens),
          limits.length_set_by, limits.max_length);

@@ -14,6 +14,8 @@ namespace lockstep {
 using Tokens = std::vector<int32_t>;
 
 inline constexpr int kMaxBeamWidth = kMaxAlternatives / 2;
+// Of a prompt's tokens times its samples, beams or continuations.
+inline constexpr int64_t kMostPromptCopies = 1 << 24;
 
 struct TokenBias {
   int32_t token = 0;
@@ -62,6 +64,9 @@ struct Decoding {
 struct Request {
   Tokens prompt;
   Decoding decoding;
+  // The first token of the prompt that prompt_logprobs covers. Those before it need no logits, so their cache
+  // can come from another request.
+  int64_t first_scored = 1;
 };
 
 struct ScoredToken {
@@ -81,7 +86,7 @@ struct Completion {
 struct Result {
   std::string error;  // If set, the rest is empty.
   std::vector<Completion> completions;
-  std::vector<ScoredToken> prompt_scores;  // From the prompt's second token on, if asked for.
+  std::vector<ScoredToken> prompt_scores;  // From Request::first_scored on, if asked for.
 };
 
 // A request's own seed, from its job's seed and its position in the job.
@@ -93,6 +98,11 @@ struct RequestLimits {
   const char* length_set_by = "this model";  // For messages.
   bool has_tokenizer = false;
 };
+
+int64_t longest_prompt(const Decoding& decoding, const RequestLimits& limits);
+
+// Throws an Error that names `field` for an id outside the vocabulary.
+void check_tokens(const char* field, const Tokens& tokens, int64_t vocab);
 
 // Throws an Error, which names the field, for a request that this model or its cache cannot run.
 void check_request(const Request& request, const RequestLimits& limits);

@@ -24,6 +24,7 @@ std::unique_ptr<Backend> open_device(World& world, const RunOptions& options, DT
   if (options.device != Device::Cpu) {
     std::string obstacle;  // If any rank has one, all take the CPU.
     try {
+      if (options.device == Device::Auto && !may_have_gpu()) fail("this machine has no NVIDIA GPU");
       backend = make_cuda_backend(wanted);
     } catch (const Error& error) {
       if (options.device == Device::Cuda) throw;

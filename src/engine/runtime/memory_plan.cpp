@@ -15,14 +15,8 @@ constexpr int64_t kHybridPagedTokens = 256;   // The least for each batch slot, 
 constexpr int64_t kMostPageEntries = 1 << 18;
 constexpr int64_t kMostIdleTokens = 8192;
 
-int64_t longest_sequence(const PlanQuestion& q) {
-  const int64_t model = q.source.info().max_positions;
-  const int64_t most = model > 0 ? model : kLongestRecurrentSequence;
-  return q.options.max_length > 0 ? std::min(most, q.options.max_length) : most;
-}
-
 StepLimits step_limits(const PlanQuestion& q, int64_t batch, int64_t rows) {
-  const int64_t positions = longest_sequence(q);
+  const int64_t positions = longest_sequence(q.source.info(), q.options);
   const int64_t pages = q.source.info().caches[CacheKind::Pages] ? ceil_div(positions, kPageTokens) : 0;
   // Scoring a prompt takes a row of logits for each token, however small the batch.
   const int64_t outputs = std::min(rows, std::max<int64_t>(batch, 128));
@@ -136,6 +130,11 @@ bool is_balanced(const PlanQuestion& q, const MemoryPlan& plan) {
 
 }  // namespace
 
+int64_t longest_sequence(const ModelInfo& model, const RunOptions& options) {
+  const int64_t most = model.max_positions > 0 ? model.max_positions : kLongestRecurrentSequence;
+  return options.max_length > 0 ? std::min(most, options.max_length) : most;
+}
+
 int64_t MemoryPlan::cache_bytes() const {
   int64_t bytes = 0;
   for (const CacheKind kind : kCacheKinds) bytes += cache_bytes(kind);
@@ -159,7 +158,7 @@ std::optional<MemoryPlan> fit_memory(const PlanQuestion& q, int tensor_rank, int
   int64_t rows =
       q.options.step_tokens > 0 ? q.options.step_tokens : std::max(batch, q.capabilities.full_step_tokens);
   batch = std::min(batch, rows);
-  rows = std::min(rows, batch * longest_sequence(q));
+  rows = std::min(rows, batch * longest_sequence(q.source.info(), q.options));
   for (;;) {
     std::vector<MemoryPlan> plans = least_plans(q, step_limits(q, batch, rows));
     const MemoryPlan& tightest = tightest_of(q, plans);

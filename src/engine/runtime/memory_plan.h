@@ -34,6 +34,9 @@ struct PlanQuestion {
   Capabilities capabilities = backend.info().capabilities;
 };
 
+// In tokens, given memory enough.
+int64_t longest_sequence(const ModelInfo& model, const RunOptions& options);
+
 // A rank's share of a device's free memory, within the limits of its own process.
 int64_t free_for_one_rank(const Backend& backend, int64_t sharers);
 

@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "checkpoint/hub.h"
+#include "checkpoint/layouts/detect.h"
 #include "checkpoint/tokenizer_files.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -28,33 +29,20 @@ bool has_tokenizer_files(const std::filesystem::path& folder) {
                              [&](const std::string& name) { return std::filesystem::exists(folder / name); });
 }
 
-// Collective. The folder with the tokenizer, or empty if there is none.
-std::filesystem::path find_tokenizer(World& world, const RunOptions& options, const ModelSource& source) {
-  if (!options.tokenizer.empty()) {
-    const std::string revision = options.tokenizer == options.model ? options.revision : "";
-    return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
-  }
-  const std::string name = source.default_tokenizer();
-  if (name.empty() || has_tokenizer_files(source.folder())) return source.folder();
-  return find_once(world, [&] {
-    try {
-      log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
-      return resolve_model(name, Fetch::Tokenizer);
-    } catch (const Error& error) {
-      log::warn("going on without a tokenizer, so prompts must be token ids: {}", error.what());
-      return std::filesystem::path();
-    }
-  });
-}
-
 std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& options, int tensor_ranks) {
   const OpenOptions how{.ranks = tensor_ranks, .fallback_config = options.fallback_config};
-  const auto find = [&] {
-    std::filesystem::path folder = resolve_model(options.model, Fetch::Model, options.revision);
-    require_one_model(folder, how);
-    return folder;
-  };
-  return open_model(find_once(world, find), how);
+  const bool needs_weights = options.weight_files == WeightFiles::Needed;
+  const std::filesystem::path folder = find_once(world, [&] {
+    return resolve_model(options.model, needs_weights ? Fetch::Model : Fetch::Config, options.revision);
+  });
+  // A hub model's folder may hold only some of its weights.
+  const bool checks_weights =
+      options.weight_files == WeightFiles::CheckedIfThere && folder == options.model && holds_weights(folder);
+  bool config_will_do = !needs_weights && !checks_weights && is_described_by_config(folder);
+  world.all().broadcast(&config_will_do, sizeof(config_will_do));  // Hosts may differ in what they hold.
+  if (config_will_do) return open_config(folder);
+  world.on_first_rank([&] { require_one_model(folder, how); });
+  return open_model(folder, how);
 }
 
 // Collective. Rank 0 decides, since a launcher may not pass the variable to other hosts.
@@ -81,6 +69,32 @@ std::unique_ptr<ModelSource> open_source(World& world, const RunOptions& options
   return source;
 }
 
+std::filesystem::path find_tokenizer(World& world, const RunOptions& options, const ModelSource& source) {
+  if (!options.tokenizer.empty()) {
+    const std::string revision = options.tokenizer == options.model ? options.revision : "";
+    return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
+  }
+  const std::string name = source.default_tokenizer();
+  if (name.empty() || has_tokenizer_files(source.folder())) return source.folder();
+  return find_once(world, [&] {
+    try {
+      log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
+      return resolve_model(name, Fetch::Tokenizer);
+    } catch (const Error& error) {
+      log::warn("going on without a tokenizer, so prompts must be token ids: {}", error.what());
+      return std::filesystem::path();
+    }
+  });
+}
+
+std::unique_ptr<Tokenizer> open_tokenizer(const std::filesystem::path& folder, const RunOptions& options,
+                                          const ModelSource& source) {
+  if (folder.empty()) return nullptr;
+  return options.tokenizer.empty()
+             ? load_tokenizer(folder, source.info().family)
+             : load_given_tokenizer(options.tokenizer, folder, source.folder(), source.info());
+}
+
 Session::Session(World& world, RunOptions options)
     : world_(world),
       options_(std::move(options)),
@@ -88,11 +102,7 @@ Session::Session(World& world, RunOptions options)
   world.watchdog().set_limit(options_.watchdog_seconds);
   source_ = open_source(world, options_, layout_.sizes().tensor);
   if (options_.load_tokenizer) tokenizer_folder_ = find_tokenizer(world, options_, *source_);
-  if (layout_.leads() && !tokenizer_folder_.empty()) {
-    tokenizer_ = options_.tokenizer.empty()
-                     ? load_tokenizer(tokenizer_folder_, info().family)
-                     : load_given_tokenizer(options_.tokenizer, tokenizer_folder_, source_->folder(), info());
-  }
+  if (layout_.leads()) tokenizer_ = open_tokenizer(tokenizer_folder_, options_, *source_);
   if (tokenizer_) grammars_ = std::make_unique<GrammarCache>(*tokenizer_, info().vocab);
   world.all().barrier("the other ranks to open the checkpoint");
   backend_ = open_device(world, options_, info().stored_dtype);

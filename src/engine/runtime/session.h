@@ -57,4 +57,10 @@ class Session {
 // Collective: rank 0 downloads the model if it must, and all ranks open it.
 std::unique_ptr<ModelSource> open_source(World& world, const RunOptions& options, int tensor_ranks);
 
+// Collective. The folder with the tokenizer, or empty if there is none.
+std::filesystem::path find_tokenizer(World& world, const RunOptions& options, const ModelSource& source);
+// Null if that folder holds none.
+std::unique_ptr<Tokenizer> open_tokenizer(const std::filesystem::path& folder, const RunOptions& options,
+                                          const ModelSource& source);
+
 }  // namespace lockstep

@@ -18,7 +18,9 @@ int32_t BlockPool::take() {
   ++takes_;
   while (!idle_.empty() && takes_ - blocks_[idle_.front()].idle_since > kPatience * idle_limit_)
     evict_oldest();
-  if (free_.empty() && std::ssize(blocks_) < capacity_) {
+  // The limit is there to leave memory untouched, so it applies only now. Until a block is needed, a prefix
+  // of any length stays whole for the sequences that wait for it.
+  if (free_.empty() && std::ssize(blocks_) < capacity_ && std::ssize(idle_) <= idle_limit_) {
     free_.push_back(blocks_.size());
     blocks_.emplace_back();
   }
@@ -45,7 +47,6 @@ void BlockPool::release(int32_t block) {
   }
   blocks_[block].idle_since = takes_;
   blocks_[block].idle_place = idle_.insert(idle_.end(), block);
-  if (std::ssize(idle_) > idle_limit_) evict_oldest();
 }
 
 void BlockPool::publish(int32_t block, const PrefixKey& key) {

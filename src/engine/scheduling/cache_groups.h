@@ -11,7 +11,7 @@ struct GroupSize {
   // Pages: enough for the longest sequence. State slots: one for each batch slot, and with prefix reuse at
   // least one more. 0 for a group that the model does not have.
   int32_t blocks = 0;
-  int32_t idle_blocks = 0;  // How many that no sequence holds may stay cached, for prefix reuse.
+  int32_t idle_blocks = 0;  // How many that no sequence holds may stay cached while new ones are taken.
 };
 
 // How many prompts have begun with each prefix. It is a fixed table, in which a new prefix may take an old

@@ -9,7 +9,7 @@
 namespace lockstep {
 
 // The start of a prompt, at a length where other sequences can take over its cache. A prompt has one at each
-// page's end, and one just before its last token, which must always run to give logits.
+// page's end, and one just before the first token that must run to give logits.
 struct Prefix {
   int32_t length = 0;
   PrefixKey key;

@@ -34,9 +34,11 @@ void SequenceCache::add_prompt(Sequence& sequence) {
   if (!prefix_reuse_) return;
   std::vector<int32_t> tokens;
   sequence.tokens.copy_to(tokens, 0, sequence.length());
+  // A sequence that gives logits from its start can skip nothing, but others may still reuse its prefixes.
+  const int32_t end = sequence.next_output > 0 ? sequence.next_output : sequence.length() - 1;
   PrefixKey key;
-  for (int32_t start = 0; start < sequence.length() - 1; start += kPageTokens) {
-    const int32_t count = std::min(kPageTokens, sequence.length() - 1 - start);
+  for (int32_t start = 0; start < end; start += kPageTokens) {
+    const int32_t count = std::min(kPageTokens, end - start);
     key = extend(key, &tokens[start], count);
     sequence.prefixes.push_back({start + count, key});
     counts_.add(key);

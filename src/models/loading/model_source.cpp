@@ -3,6 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/checksum.h"
+#include "checkpoint/layouts/detect.h"
+#include "checkpoint/layouts/hugging_face.h"
+#include "checkpoint/shards/shards.h"
 #include "core/error.h"
 #include "models/families/families.h"
 #include "models/loading/loader.h"
@@ -76,6 +79,7 @@ class CheckpointSource final : public ArchitectureSource {
   std::string fingerprint(Coverage coverage) const override {
     return fingerprint_of(model_.checkpoint, coverage);
   }
+  std::string files_stamp() const override { return files_stamp_of(model_.checkpoint); }
   std::string config_fingerprint() const override { return Checksum::of(model_.checkpoint.config.dump()); }
 
  private:
@@ -87,11 +91,21 @@ class CheckpointSource final : public ArchitectureSource {
   StoredModel model_;
 };
 
-class PresetSource final : public ArchitectureSource {
+DType stated_dtype(const JsonObject& config) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+  if (name == "bfloat16" || name == "bf16") return DType::BF16;
+  return name == "float16" || name == "fp16" ? DType::F16 : DType::F32;
+}
+
+// Random weights in the shape that a config gives.
+class RandomSource final : public ArchitectureSource {
  public:
-  explicit PresetSource(const JsonObject& config)
-      : architecture_(read_architecture(config)), fingerprint_(Checksum::of(config.dump())) {
-    architecture_.info.stored_dtype = *parse_dtype(config.text("dtype", "fp32"));
+  explicit RandomSource(const JsonObject& config) : RandomSource(Checkpoint{.config = config}) {}
+  explicit RandomSource(Checkpoint without_weights)
+      : checkpoint_(std::move(without_weights)),
+        architecture_(read_architecture(checkpoint_.config)),
+        fingerprint_(Checksum::of(checkpoint_.config.dump())) {
+    architecture_.info.stored_dtype = stated_dtype(checkpoint_.config);
     for (const Weight& weight : list_weights(architecture_, {})) {
       for (const auto& [source, block] : weight.segments) {
         if (!source.absent()) architecture_.info.parameters += source.rows() * source.cols();
@@ -99,9 +113,10 @@ class PresetSource final : public ArchitectureSource {
     }
   }
 
-  std::filesystem::path folder() const override { return {}; }
-  std::string default_tokenizer() const override { return {}; }
+  std::filesystem::path folder() const override { return checkpoint_.folder; }
+  std::string default_tokenizer() const override { return checkpoint_.default_tokenizer; }
   std::string fingerprint(Coverage /*coverage*/) const override { return fingerprint_; }
+  std::string files_stamp() const override { return fingerprint_; }
   std::string config_fingerprint() const override { return fingerprint_; }
 
  private:
@@ -110,6 +125,7 @@ class PresetSource final : public ArchitectureSource {
     randomize_weights(backend, weights, rank);
   }
 
+  Checkpoint checkpoint_;
   Architecture architecture_;
   std::string fingerprint_;
 };
@@ -120,12 +136,23 @@ std::unique_ptr<ModelSource> open_model(const std::filesystem::path& folder, con
   return std::make_unique<CheckpointSource>(open_stored_model(folder, options));
 }
 
+bool is_described_by_config(const std::filesystem::path& folder) {
+  const bool has_other_layout = holds_weights(folder) ? !find_hugging_face_weights(folder) ||
+                                                            std::filesystem::exists(folder / kManifestName)
+                                                      : !rank_folders(folder).empty();
+  return !has_other_layout && std::filesystem::exists(folder / "config.json");
+}
+
+std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder) {
+  return std::make_unique<RandomSource>(open_hugging_face_config(folder));
+}
+
 std::unique_ptr<ModelSource> open_preset(const std::string& name, int64_t layers) {
   const JsonObject config = preset_config(name);
   const int64_t all = config.size("num_hidden_layers");
   if (layers > all)
     fail_usage("the preset {} has {} layers, so it cannot be shortened to {}", name, all, layers);
-  return std::make_unique<PresetSource>(layers > 0 ? config.with("num_hidden_layers", layers) : config);
+  return std::make_unique<RandomSource>(layers > 0 ? config.with("num_hidden_layers", layers) : config);
 }
 
 std::vector<std::unique_ptr<ModelSource>> open_test_models() {
@@ -135,7 +162,7 @@ std::vector<std::unique_ptr<ModelSource>> open_test_models() {
 }
 
 std::unique_ptr<ModelSource> open_random_model(const JsonObject& config) {
-  return std::make_unique<PresetSource>(config);
+  return std::make_unique<RandomSource>(config);
 }
 
 }  // namespace lockstep

@@ -21,7 +21,9 @@ class ModelSource {
   virtual std::string default_tokenizer() const = 0;
   // Changes when the config or the weights do, but not when the folder moves. It reads the files.
   virtual std::string fingerprint(Coverage coverage) const = 0;
-  // The same for the config alone, which fixes every shape.
+  // While it stays the same, so does the fingerprint. It reads no file.
+  virtual std::string files_stamp() const = 0;
+  // The fingerprint of the config alone, which fixes every shape.
   virtual std::string config_fingerprint() const = 0;
 
   // Throws, listing the counts that do work, unless the model can be split that many ways.
@@ -41,6 +43,12 @@ struct OpenOptions {
 void require_one_model(const std::filesystem::path& folder, const OpenOptions& options);
 
 std::unique_ptr<ModelSource> open_model(const std::filesystem::path& folder, const OpenOptions& options);
+
+// Whether the folder's config.json is what describes its model, so that open_config() can stand for
+// open_model().
+bool is_described_by_config(const std::filesystem::path& folder);
+// For planning: the folder's model with random weights, whether or not it holds its own.
+std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder);
 
 // Random weights in a published model's shape. `layers` above 0 shortens it.
 std::unique_ptr<ModelSource> open_preset(const std::string& name, int64_t layers);

@@ -16,25 +16,6 @@ namespace {
 constexpr int kProcessorSeconds = 2;
 constexpr int kOutOfTime = 128 + SIGPROF;  // The helper's status when its timer has run out.
 
-// The tokens that give a conversation its structure: the special ones, and the other added ones that are
-// spelled like those or that a template writes. The tags for reasoning and for calls stand within a turn,
-// and templates look for them in earlier answers.
-std::vector<std::string> control_tokens(const ChatTemplates& templates, const NamedTokens& tokens) {
-  std::vector<std::string> controls;
-  controls.reserve(tokens.special.size());
-  for (const auto& entry : tokens.special) controls.push_back(entry.first);
-  for (const std::string& token : tokens.other_added) {
-    if (token == kThinkOpen || token == kThinkClose || token == kCallOpen || token == kCallClose) continue;
-    const bool bracketed = token.starts_with('<') || token.starts_with('[');
-    const bool written = bracketed && std::ranges::any_of(templates, [&](const auto& entry) {
-                           return entry.second.find(token) != std::string::npos;
-                         });
-    if (written || token.starts_with("<|") || token.starts_with("<｜")) controls.push_back(token);
-  }
-  std::erase(controls, "");
-  return controls;
-}
-
 [[noreturn]] void refuse_ended(int status) {
   if (status == kOutOfTime)
     fail("the chat template was stopped at the limit of {} s of processor time", kProcessorSeconds);
@@ -50,7 +31,7 @@ Json checked(const std::string& line) {
 std::string setup_line(const ChatTemplates& templates, const NamedTokens& tokens, TemplateTime time) {
   return json_text(Json{{"templates", templates},
                         {"special_tokens", tokens.by_role},
-                        {"control_tokens", control_tokens(templates, tokens)},
+                        {"control_tokens", find_control_tokens(templates, tokens)},
                         {"local_time", time.unix_time + time.utc_offset},
                         {"seconds", kProcessorSeconds}});
 }
@@ -68,6 +49,22 @@ std::string launch(const std::string& setup, std::optional<HelperProcess>& helpe
 }
 
 }  // namespace
+
+std::vector<std::string> find_control_tokens(const ChatTemplates& templates, const NamedTokens& tokens) {
+  std::vector<std::string> controls;
+  controls.reserve(tokens.special.size());
+  for (const auto& entry : tokens.special) controls.push_back(entry.first);
+  for (const std::string& token : tokens.other_added) {
+    if (token == kThinkOpen || token == kThinkClose || token == kCallOpen || token == kCallClose) continue;
+    const bool bracketed = token.starts_with('<') || token.starts_with('[');
+    const bool written = bracketed && std::ranges::any_of(templates, [&](const auto& entry) {
+                           return entry.second.find(token) != std::string::npos;
+                         });
+    if (written || token.starts_with("<|") || token.starts_with("<｜")) controls.push_back(token);
+  }
+  std::erase(controls, "");
+  return controls;
+}
 
 TemplateTime TemplateTime::local(int64_t unix_time) {
   const std::time_t time = unix_time;

@@ -9,6 +9,11 @@
 
 namespace lockstep {
 
+// The tokens that give a conversation its structure: the special ones, and the other added ones that are
+// spelled like those or that a template writes. The tags for reasoning and for calls stand within a turn,
+// and templates look for them in earlier answers.
+std::vector<std::string> find_control_tokens(const ChatTemplates& templates, const NamedTokens& tokens);
+
 // The moment that a template's strftime_now() shows.
 struct TemplateTime {
   int64_t unix_time = 0;

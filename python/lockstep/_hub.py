@@ -139,7 +139,8 @@ def answer_engine(name: str, revision: str, wanted: str, where: str) -> dict[str
     snapshot.require("config.json")
     snapshot.fetch("generation_config.json")
     snapshot.fetch_tokenizer()
-    snapshot.fetch_weights()
+    if wanted == "model":
+        snapshot.fetch_weights()
     # Many repositories lack these, and a cache that was filled in another way does not say so.
     doubtful: list[str] = [
         file for file in ("generation_config.json", "tokenizer_config.json") if file in snapshot.unknown

@@ -1,45 +1,26 @@
+import collections
 import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, overload
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, overload
 
-from lockstep._engine import Engine, LockstepError, LockstepWarning, Record
+from lockstep._command import Command
+from lockstep._engine import Engine
+from lockstep._errors import LockstepError, LockstepWarning, RequestError
+from lockstep._progress import progress_bar
+from lockstep._requests import Fields, Items, Record, request_line
 
 Conversation = Sequence[Mapping[str, Any]]
-Prompt = str | Sequence[int] | Conversation
-
-# As defaults these travel in each request, since not all of their values have a form as a flag.
-LIST_FIELDS = {"stop", "stop_token_ids", "allowed_token_ids", "bad_words", "logit_bias"}
-# For other options, False is the same as leaving the flag out.
-OFF_WHEN_FALSE = {"add_special_tokens", "skip_special_tokens", "add_generation_prompt", "parallel_tool_calls"}
+SamplingParams = Fields | Sequence[Fields] | None
 
 
-def _begins_with(value: Sequence[Any], kind: type) -> bool:
-    return len(value) > 0 and isinstance(value[0], kind)
-
-
-def _is_collection(value: Any) -> bool:
-    return isinstance(value, Collection) and not isinstance(value, str)
-
-
-def _as_flag(name: str, value: Any) -> Any:
-    needs_json = _is_collection(value) or (name in OFF_WHEN_FALSE and value is not None)
-    return json.dumps(value) if needs_json else value
-
-
-def _with_messages(request: Record) -> Record:
-    """Here a prompt may be a conversation, which the engine takes under another name."""
-    prompt = request.get("prompt")
-    if not (isinstance(prompt, Sequence) and _begins_with(prompt, Mapping)):
-        return request
-    others = {name: value for name, value in request.items() if name != "prompt"}
-    return {**others, "messages": [dict(message) for message in prompt]}
-
-
-def _text_of(choice: Record) -> Any:
-    return (choice["message"]["content"] or "") if "message" in choice else choice["text"]
+def _text_of(choice: Record) -> str:
+    text: str | None = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
+    if text is None:
+        raise LockstepError("this model has no tokenizer: name one with tokenizer=, or call generate()")
+    return text
 
 
 def _ended_while_reasoning(choice: Record) -> bool:
@@ -47,91 +28,122 @@ def _ended_while_reasoning(choice: Record) -> bool:
     return "reasoning_content" in message and message["content"] is None and "tool_calls" not in message
 
 
-def _message_of(record: Record) -> str:
-    return re.sub(r"^line \d+: ", "", record["error"]["message"])  # The engine counts lines over all calls.
+def _renumber(result: Record, index: int, has_own_id: bool) -> None:
+    """The engine counts requests over all calls."""
+    result["line"] = index + 1
+    if not has_own_id:
+        result["custom_id"] = str(index)
+    if result.get("error"):
+        result["error"]["message"] = re.sub(r"^line \d+", f"request {index}", result["error"]["message"])
 
 
-def warnings_in(results: Iterable[Record]) -> list[str]:
-    """The results' warnings, each once."""
-    return list(dict.fromkeys(result["warning"] for result in results if "warning" in result))
+def _raise_first_error(results: list[Record]) -> None:
+    for index, result in enumerate(results):
+        if result.get("error"):
+            raise RequestError(result["error"]["message"], index, results)
+
+
+def _lost_with_texts(results: list[Record]) -> list[str]:
+    """What a caller who gets only the texts must be told."""
+    messages = list(dict.fromkeys(result["warning"] for result in results if "warning" in result))
+    if any(_ended_while_reasoning(choice) for result in results for choice in result.get("choices", [])):
+        advice = 'raise max_tokens, or pass chat_template_kwargs={"enable_thinking": False}'
+        messages.append(f"an answer is empty, as it ended within its reasoning; {advice}")
+    if errors := [result["error"]["message"] for result in results if result.get("error")]:
+        messages.append(f"{len(errors)} prompt(s) failed, and give None. The first is {errors[0]}")
+    return messages
 
 
 class Pipeline:
     """A model that stays loaded on tp x pp x dp ranks, until close() or the end of a `with` block.
 
-    Other options are flags of `lockstep generate`, with underscores: dtype="bf16", max_tokens=200.
+    Options are flags of `lockstep generate`, with underscores: tp=2, dtype="bf16", max_tokens=200.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        tp: int = 1,
-        pp: int = 1,
-        dp: int = 1,
-        verbose: bool = False,
-        **options: Any,
-    ) -> None:
+    def __init__(self, model: str | os.PathLike[str], *, verbose: bool = False, **options: Any) -> None:
         self._default_n = int(options.get("n") or 1)
-        self._default_fields = {
-            name: value for name, value in options.items() if name in LIST_FIELDS and _is_collection(value)
-        }
-        flags = {
-            name: _as_flag(name, value) for name, value in options.items() if name not in self._default_fields
-        }
-        layout = {"model": os.fspath(model), "tp": tp, "pp": pp, "dp": dp}
-        self._engine = Engine(tp * pp * dp, {**layout, **flags}, verbose)
+        command = Command(model, options)
+        self._default_fields = command.default_fields
+        json.dumps(self._default_fields)  # Raises for a value that would fail every request.
+        self._engine = Engine(command, verbose)
         # The answer shows that the model has loaded, and that it can take the defaults.
-        [answer] = self._run([{"prompt": [0], "max_tokens": 0}])
+        [answer] = self._engine.stream([request_line({"prompt": [0], "max_tokens": 0}, self._default_fields)])
+        self._pass_on_warnings()
         if "error" in answer:
             self.close()
-            raise LockstepError(_message_of(answer))
+            raise LockstepError(answer["error"]["message"].partition(": ")[2])
 
     @overload
-    def __call__(
-        self, prompts: Sequence[Prompt] | Conversation, *, n: int, **fields: Any
-    ) -> str | list[str]: ...
+    def __call__(self, prompts: Iterable[Any], *, keep_errors: Literal[True], **fields: Any) -> Any: ...
+
+    @overload
+    def __call__(self, prompts: Iterable[Any], *, n: int, **fields: Any) -> str | list[str]: ...
 
     @overload
     def __call__(self, prompts: str | Conversation, **fields: Any) -> str: ...  # type: ignore[overload-overlap]
 
     @overload
-    def __call__(self, prompts: Sequence[Prompt], **fields: Any) -> list[str]: ...
+    def __call__(self, prompts: Iterable[Any], **fields: Any) -> list[str]: ...
 
-    def __call__(self, prompts: Sequence[Any], **fields: Any) -> str | list[str]:
+    def __call__(self, prompts: Iterable[Any], **fields: Any) -> Any:
         """The `n` texts that continue or answer each prompt, in one list.
 
-        One text or one conversation alone gives just its text, if `n` is 1. `fields` are request fields, such
-        as max_tokens and temperature.
+        One text or one conversation alone gives just its text, if `n` is 1. Keywords are those of generate().
+        With `keep_errors`, a prompt that fails gives None for each of its texts.
         """
-        single = isinstance(prompts, str) or _begins_with(prompts, Mapping)
-        results = self._run([{**fields, "prompt": prompt} for prompt in ([prompts] if single else prompts)])
-        self._raise_first_error(results)
-        for message in warnings_in(results):
-            warnings.warn(message, LockstepWarning, stacklevel=2)
-        if any(_ended_while_reasoning(choice) for result in results for choice in result["choices"]):
-            advice = 'raise max_tokens, or pass chat_template_kwargs={"enable_thinking": False}'
-            warnings.warn(
-                f"an answer is empty, as it ended within its reasoning; {advice}", LockstepWarning, 2
-            )
-        n = fields.get("n") or self._default_n
-        for index, result in enumerate(results):
-            if len(result["choices"]) < n:  # Later texts would be taken for this prompt's.
-                raise LockstepError(
-                    f"request {index}: n is {n}, but the bans leave only {len(result['choices'])} beam(s); "
-                    "generate() returns those"
-                )
-        texts: list[str] = [_text_of(choice) for result in results for choice in result["choices"]]
-        if None in texts:
-            raise LockstepError("this model has no tokenizer: name one with tokenizer=, or call generate()")
-        return texts[0] if single and n == 1 else texts
-
-    def generate(self, requests: Sequence[Record], *, keep_errors: bool = False) -> list[Record]:
-        """The whole result of each request. A failed one raises, or with `keep_errors` gives its record."""
-        results = self._run(requests)
+        keep_errors, items = fields.pop("keep_errors", False), Items(prompts)
+        answered = list(self._answer(items, **fields))
+        results = [result for _, result in answered]
+        self._pass_on_warnings()
         if not keep_errors:
-            self._raise_first_error(results)
+            _raise_first_error(results)
+        for message in _lost_with_texts(results):
+            warnings.warn(message, LockstepWarning, stacklevel=2)
+        texts: list[str | None] = []
+        for index, (n, result) in enumerate(answered):
+            choices = result.get("choices")
+            if choices and len(choices) < n:  # Later texts would be taken for this prompt's.
+                raise RequestError(
+                    f"request {index}: n is {n}, but the bans leave only {len(choices)} beam(s); "
+                    "generate() returns those",
+                    index,
+                    results,
+                )
+            texts += map(_text_of, choices) if choices else [None] * n
+        return texts[0] if items.single and len(texts) == 1 else texts
+
+    def generate(
+        self,
+        requests: Iterable[Any],
+        sampling_params: SamplingParams = None,
+        *,
+        keep_errors: bool = False,
+        **fields: Any,
+    ) -> list[Record]:
+        """The whole result of each prompt or request. A failed one raises, unless `keep_errors` is set.
+
+        `fields` are request fields, such as max_tokens, for the requests that lack them; and `progress`.
+        """
+        results = [result for _, result in self._answer(Items(requests), sampling_params, **fields)]
+        self._pass_on_warnings()
+        if not keep_errors:
+            _raise_first_error(results)
         return results
+
+    def stream(
+        self,
+        requests: Iterable[Any],
+        sampling_params: SamplingParams = None,
+        *,
+        keep_errors: bool = False,
+        **fields: Any,
+    ) -> Iterator[Record]:
+        """As generate(), but it yields results in order as they come, and reads only a little ahead."""
+        for index, (_, result) in enumerate(self._answer(Items(requests), sampling_params, **fields)):
+            if result.get("error") and not keep_errors:
+                raise RequestError(result["error"]["message"], index)
+            yield result
+        self._pass_on_warnings()
 
     def close(self) -> None:
         self._engine.close()
@@ -142,20 +154,30 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, requests: Sequence[Record]) -> list[Record]:
-        results = self._engine.run([self._with_defaults(_with_messages(r)) for r in requests])
+    def _answer(
+        self,
+        items: Items,
+        sampling_params: SamplingParams = None,
+        progress: bool | None = None,
+        use_tqdm: bool | None = None,
+        **fields: Any,
+    ) -> Iterator[tuple[int, Record]]:
+        """Each request's `n`, and its result."""
+        sent: collections.deque[tuple[Any, bool]] = collections.deque()
+
+        def lines() -> Iterator[bytes]:
+            for request in items.requests(fields, sampling_params):
+                sent.append((request.get("n"), request.get("custom_id") is not None))
+                yield request_line(request, self._default_fields)
+
+        with progress_bar(use_tqdm if progress is None else progress, items.count) as bar:
+            for index, result in enumerate(self._engine.stream(lines())):
+                n, has_own_id = sent.popleft()
+                _renumber(result, index, has_own_id)
+                if bar is not None:
+                    bar.update()
+                yield n if isinstance(n, int) and n > 0 else self._default_n, result
+
+    def _pass_on_warnings(self) -> None:
         for message in self._engine.log.take_warnings():
             warnings.warn(message, LockstepWarning, stacklevel=3)
-        return results
-
-    @staticmethod
-    def _raise_first_error(results: list[Record]) -> None:
-        for index, result in enumerate(results):
-            if result.get("error"):
-                raise LockstepError(f"request {index}: {_message_of(result)}")
-
-    def _with_defaults(self, request: Record) -> Record:
-        if isinstance(request.get("body"), dict):  # OpenAI's Batch envelope.
-            return {**request, "body": self._with_defaults(request["body"])}
-        unset = {name: value for name, value in self._default_fields.items() if request.get(name) is None}
-        return {**request, **unset}

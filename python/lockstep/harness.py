@@ -1,6 +1,7 @@
 """The model `lockstep` for lm-evaluation-harness. `python -m lockstep.harness` is `lm_eval` with it added."""
 
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from lockstep import LockstepError, LockstepWarning, Pipeline
 from lockstep._model_files import manifest_of, positions_of, text_files_of
-from lockstep._pipeline import warnings_in
 
 DEFAULT_OUTPUT_TOKENS = 256  # The harness's own.
+MOST_CONTINUATIONS = 64  # In one request. More of them find their context in the prefix cache.
+
+Score = tuple[float, bool]  # A continuation's log-probability, and whether greedy decoding gives it.
 
 # From transformers' names to the engine's.
 FIELDS = {"num_beams": "beam_width", "min_new_tokens": "min_tokens", "bad_words_ids": "bad_words"}
@@ -151,39 +154,64 @@ class LockstepLM(TemplateLM):
             add_special_tokens = self._add_bos_token is not False and not has_start
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
-    def _score(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        """For each context and continuation: its log-probability, and whether greedy decoding gives it."""
-        prompts = [(context + continuation)[-(self.max_length + 1) :] for context, continuation in pairs]
-        results = self._pipeline.generate(
-            [{"prompt": p, "max_tokens": 0, "prompt_logprobs": 1} for p in prompts]
-        )
-        scores = []
-        for (_, continuation), result in zip(pairs, results, strict=True):
+    def _score(
+        self, pairs: list[tuple[list[int], list[int]]], disable_tqdm: bool
+    ) -> Iterator[tuple[int, Score]]:
+        """The index and score of each context and continuation, as they are done."""
+        sharing: dict[tuple[int, ...], list[int]] = {}
+        for index, (context, continuation) in enumerate(pairs):
             if len(continuation) > self.max_length:
                 raise ValueError(
                     f"a continuation has {len(continuation)} tokens; max_length is {self.max_length}"
                 )
-            first = len(result["prompt_logprobs"]) - len(continuation)
-            best = [ids[0] for ids in result["prompt_top_token_ids"][first:]]
-            scores.append((sum(result["prompt_logprobs"][first:]), best == continuation))
-        return scores
+            sharing.setdefault(tuple(context[len(continuation) - self.max_length - 1 :]), []).append(index)
+        # Sorted, so that contexts which begin alike, as with the same few shots, run one after another.
+        groups = [
+            (context, indices[first : first + MOST_CONTINUATIONS])
+            for context, indices in sorted(sharing.items())
+            for first in range(0, len(indices), MOST_CONTINUATIONS)
+        ]
+        requests = [
+            {"prompt": context, "continuations": [pairs[i][1] for i in indices]}
+            for context, indices in groups
+        ]
+        results = self._pipeline.stream(requests, progress=not disable_tqdm)
+        for result, (_, indices) in zip(results, groups, strict=True):
+            for index, choice in zip(indices, result["choices"], strict=True):
+                yield index, (choice["cumulative_logprob"], choice["is_greedy"])
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
-    ) -> list[tuple[float, bool]]:
-        return self._score([(context, continuation) for _, context, continuation in requests])
+        self,
+        requests: list[tuple[tuple[str, str], list[int], list[int]]],
+        disable_tqdm: bool = False,
+        **_: Any,
+    ) -> list[Score]:
+        scores = {}
+        for index, score in self._score(
+            [(context, continuation) for _, context, continuation in requests], disable_tqdm
+        ):
+            scores[index] = score
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], score)
+        return [scores[index] for index in range(len(requests))]
+
+    def _windows(self, text: str) -> list[tuple[list[int], list[int]]]:
+        windows = get_rolling_token_windows(
+            self.tok_encode(text), self.prefix_token_id, self.max_length, context_len=1
+        )
+        return list(map(make_disjoint_window, windows))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            (index, make_disjoint_window(window))
-            for index, request in enumerate(requests)
-            for window in get_rolling_token_windows(
-                self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, context_len=1
-            )
+        documents = [self._windows(request.args[0]) for request in requests]
+        bodies = [
+            {"prompt": context, "continuations": [scored]}
+            for windows in documents
+            for context, scored in windows
         ]
-        totals = [0.0] * len(requests)
-        for (index, _), (logprob, _) in zip(windows, self._score([pair for _, pair in windows]), strict=True):
-            totals[index] += logprob
+        results = self._pipeline.stream(bodies, progress=not disable_tqdm)
+        totals = []
+        for request, windows in zip(requests, documents, strict=True):
+            totals.append(sum((next(results)["choices"][0]["cumulative_logprob"] for _ in windows), 0.0))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 
     def _generation_request(self, context: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -214,15 +242,16 @@ class LockstepLM(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         bodies = [self._generation_request(*request.args) for request in requests]
-        results = self._pipeline.generate(bodies)
-        for message in warnings_in(results):
-            warnings.warn(message, LockstepWarning, stacklevel=2)
+        results = self._pipeline.stream(bodies, progress=not disable_tqdm)
         texts = []
-        for body, result in zip(bodies, results, strict=True):
+        for result, body, request in zip(results, bodies, requests, strict=True):
+            if "warning" in result:
+                warnings.warn(result["warning"], LockstepWarning, stacklevel=2)
             text = self.tokenizer.decode(result["choices"][0]["token_ids"], skip_special_tokens=True)
             texts.append(
                 postprocess_generated_text(text, body["stop"], think_end_token=self._think_end_token)
             )
+            self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         return texts
 
 

@@ -10,6 +10,7 @@ import pytest
 from chat_models import EOS, ids_of, make_tokenizer, template, user, write_model
 from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate, run
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 sys.path.insert(0, str(ROOT / "python"))
@@ -69,6 +70,31 @@ def test_shards_score_as_their_source_does(source, shards):
         ("generate_until", requests((long_text, {"max_gen_toks": 9}))),
     ]:
         assert getattr(second, method)(arguments) == getattr(first, method)(arguments)
+
+
+def test_scores_are_transformers_and_fill_the_cache_as_they_come(source, tmp_path):
+    model = model_of(source)
+    cached = CachingLM(model, str(tmp_path / "cache.db"))
+    cases = [
+        case for case in CASES if not {0, 95, 96, 97} & {*case["prompt"], *case["token_ids"]}
+    ]  # No end or space.
+    pairs = [
+        (text_of(source, case["prompt"]), text_of(source, case["token_ids"][:size]))
+        for size in (12, 1)
+        for case in cases
+    ]
+    scores = model.loglikelihood(
+        requests(*pairs)
+    )  # Not through `cached`, which would store them all at the end.
+    assert len(cases) > 1 and all(is_greedy for _, is_greedy in scores)
+    assert [score for score, _ in scores] == pytest.approx(
+        [sum(case["token_logprobs"][:size]) for size in (12, 1) for case in cases], abs=1e-3
+    )
+    rolling, texts = requests(("tide" * 50,), ("",)), requests(("tide", {"max_gen_toks": 3}))
+    others = model.loglikelihood_rolling(rolling), model.generate_until(texts)
+    model._pipeline.close()
+    assert cached.loglikelihood(requests(*pairs)) == scores
+    assert (cached.loglikelihood_rolling(rolling), cached.generate_until(texts)) == others
 
 
 def test_max_length_may_be_all_of_the_models_positions(source):

@@ -78,10 +78,12 @@ def test_the_library_reports_a_failure_to_load_once(example, ranks):
     assert "there is no folder" in error_of(example, FIXTURES / "nowhere", "tide", ranks=ranks)
 
 
-def test_the_library_looks_for_the_plugin_beside_itself(example, prefix):
+def test_the_library_looks_for_the_plugin_beside_itself(example, prefix, tmp_path):
+    # Without any sign of a GPU it would not look at all.
+    call("g++", "-shared", "-x", "c++", "/dev/null", "-o", tmp_path / "libcuda.so.1")
     plugin = prefix / "lib" / "liblockstep_cuda.so"
     plugin.unlink(missing_ok=True)
-    assert str(plugin) in run(example, FIXTURES / "gptj", "tide").stderr
+    assert str(plugin) in run(example, FIXTURES / "gptj", "tide", env={"LD_LIBRARY_PATH": tmp_path}).stderr
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="needs dpkg-dev")

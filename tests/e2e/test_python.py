@@ -1,18 +1,23 @@
 """The Python package, on the built program."""
 
+import itertools
 import json
 import shutil
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pandas
 import pytest
 from chat_models import CLOCK, make_tokenizer, template, user, write_model
-from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate
+from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, environment, expected, generate
+from jobs import wait_until
 from transformers import AutoTokenizer
 
 sys.path.insert(0, str(ROOT / "python"))
-from lockstep import LockstepError, LockstepWarning, pipeline  # noqa: E402
+from lockstep import LockstepError, LockstepWarning, RequestError, pipeline, run_batch  # noqa: E402
 
 GPTJ = FIXTURES / "gptj"
 OPTIONS = {"device": "cpu", "dtype": "fp32", "temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -201,3 +206,125 @@ def test_add_special_tokens_may_be_a_default(tmp_path, add):
 def test_a_default_that_a_call_would_refuse_is_not_taken_for_text():
     with pytest.raises(TypeError, match="set"):
         pipeline(FIXTURES / "gptj", device="cpu", stop={"a", "b"})
+
+
+def test_generators_and_numpy_values():
+    prompts = [case["prompt"] for case in CASES]
+    with pipeline(
+        GPTJ,
+        **{**OPTIONS, "max_tokens": np.int64(12)},
+        tp=np.int64(1),
+        logit_bias={np.int32(1): np.float32(0)},
+    ) as pipe:
+        texts = pipe(prompts)
+        assert pipe(np.array(prompt) for prompt in prompts) == texts
+        assert (
+            pipe(np.array([prompts[3]] * 2), temperature=np.float32(0), ignore_eos=np.True_) == [texts[3]] * 2
+        )
+        assert pipe([list(np.array(prompts[2]))]) == [texts[2]]
+        assert pipe(np.array(["a", "b"])) == pipe(pandas.Series(["a", "b"], index=[5, 4])) == pipe(["a", "b"])
+        with pytest.raises(TypeError, match="found a table"):
+            pipe(pandas.DataFrame({"prompt": ["a"]}))
+
+
+def test_a_stream_yields_from_an_endless_input_and_may_be_nested_or_dropped():
+    taken = itertools.count()
+    endless = (CASES[next(taken) % 2]["prompt"] for _ in itertools.count())
+    with pipeline(GPTJ, **OPTIONS) as pipe:
+        for index, result in enumerate(itertools.islice(pipe.stream(endless), 50)):
+            assert result["choices"][0]["token_ids"] == CASES[index % 2]["token_ids"]
+            assert token_ids(pipe, [CASES[2]["prompt"]]) == [CASES[2]["token_ids"]]
+        halves = pipe.stream([case["prompt"] for case in CASES], max_tokens=6)
+        rest = pipe.stream(
+            case["prompt"] + half["choices"][0]["token_ids"] for case, half in zip(CASES, halves, strict=True)
+        )
+        assert [result["choices"][0]["token_ids"][:6] for result in rest] == [
+            case["token_ids"][6:] for case in CASES
+        ]
+
+
+def test_an_exception_in_the_callers_generator_leaves_the_pipeline_working():
+    with pipeline(GPTJ, **OPTIONS) as pipe:
+        with pytest.raises(ZeroDivisionError):
+            pipe([1 // i] for i in range(99, -1, -1))
+        assert token_ids(pipe, [CASES[0]["prompt"]]) == [CASES[0]["token_ids"]]
+
+
+def test_errors_name_the_callers_index_and_good_results_are_kept():
+    with pipeline(GPTJ, **OPTIONS) as pipe:
+        good = pipe("a")
+        prompts = ["a", [301], float("nan"), None, b"a", "a"]
+        with pytest.warns(LockstepWarning, match="4 prompt.s. failed.* request 1: prompt has the token id"):
+            assert pipe(prompts, keep_errors=True) == [good, None, None, None, None, good]
+        with pytest.warns(LockstepWarning):
+            assert pipe([[301], "a"], keep_errors=True, n=2) == [None, None, good, good]
+        with pytest.raises(RequestError) as raised:
+            pipe.generate(prompts)
+        results = raised.value.results
+        assert raised.value.index == 1 and results[5]["choices"][0]["text"] == good
+        assert [result["custom_id"] for result in results] == list("012345")
+        assert results[2]["error"]["message"] == "request 2: prompt must be a value of JSON, found nan"
+        assert len(pipe.generate([[301]] * 200, keep_errors=True)) == 200
+        stream = pipe.stream(prompts)
+        assert next(stream)["choices"][0]["text"] == good
+        with pytest.raises(RequestError, match="^request 1: "):
+            next(stream)
+
+
+def test_vllms_keywords():
+    theirs = {
+        "tensor_parallel_size": 2,
+        "max_model_len": 100,
+        "enforce_eager": True,
+        "enable_prefix_caching": False,
+        "trust_remote_code": True,
+        "gpu_memory_utilization": 0.5,
+        "disable_custom_all_reduce": True,
+        "cpu_offload_gb": 0,
+        "quantization": None,
+    }
+    case = CASES[4]
+    with pipeline(model=GPTJ, device="cpu", dtype="float32", **theirs) as pipe:
+        params = [{"temperature": 0, "max_tokens": size, "top_k": -1, "ignore_eos": True} for size in (3, 5)]
+        results = pipe.generate([{"prompt_token_ids": case["prompt"]}] * 2, params, use_tqdm=False)
+        assert [result["choices"][0]["token_ids"] for result in results] == [
+            case["token_ids"][:3],
+            case["token_ids"][:5],
+        ]
+        assert pipe([case["prompt"]], sampling_params=params[0]) == [results[0]["choices"][0]["text"]]
+        with pytest.raises(LockstepError, match="--max-model-len holds 100"):
+            pipe("a", max_tokens=100)
+        with pytest.raises(LockstepError, match="1 prompts, but 2 sampling_params"):
+            pipe.generate("a", params)
+    with pytest.raises(LockstepError, match="different values"):
+        pipeline(GPTJ, tp=1, tensor_parallel_size=2)
+
+
+def test_the_bar_is_shown_only_where_it_is_wanted(capsys):
+    with pipeline(GPTJ, **OPTIONS) as pipe:
+        pipe(["a"] * 3)
+        assert capsys.readouterr().err == ""
+        pipe(["a"] * 3, progress=True)
+        assert "3/3" in capsys.readouterr().err
+
+
+def test_a_batch_that_is_killed_resumes_to_an_unbroken_runs_results(tmp_path):
+    program = f"""import lockstep
+prompts = ([i % 400] for i in range(20000))
+lockstep.run_batch({str(GPTJ)!r}, prompts, "out.jsonl", resume=True, device="cpu", stop=["e", "a"])"""
+    env = environment({"PYTHONPATH": ROOT / "python"})
+    output = tmp_path / "out.jsonl"
+    process = subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, env=env, stderr=subprocess.PIPE)
+    wait_until(lambda: output.exists() and output.stat().st_size, process).kill()
+    process.communicate()
+    prompts, options = [[i % 400] for i in range(20000)], {"device": "cpu", "stop": ["e", "a"]}
+    with pytest.raises(LockstepError, match="exists"):
+        run_batch(GPTJ, prompts, output, **options)
+    with pytest.raises(LockstepError, match="the input has changed"):
+        run_batch(GPTJ, prompts[1:], output, resume=True, **options)
+    with pytest.warns(LockstepWarning, match="4950 failed like request 301: "):
+        resumed = list(run_batch(GPTJ, prompts, output, resume=True, summary=tmp_path / "s.json", **options))
+    assert 0 < json.loads((tmp_path / "s.json").read_text())["resumed"] < 20000
+    assert resumed == generate(
+        "gptj", [{"prompt": prompt, "stop": ["e", "a"]} for prompt in prompts], dtype="auto", status=3
+    )

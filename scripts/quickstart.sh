@@ -15,7 +15,7 @@ need_packages "${BUILD_PACKAGES[@]}"
 cmake --build build --target programs
 
 converted=models/$(basename "$model")
-mpirun=(mpirun -n "$ranks" --bind-to none --oversubscribe)
+mpirun=(mpirun -q -n "$ranks" --bind-to none --oversubscribe)
 ((EUID != 0)) || mpirun+=(--allow-run-as-root)
 
 show_and_run() {

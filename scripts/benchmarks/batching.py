@@ -76,7 +76,7 @@ def mixed() -> None:
 def prefix() -> None:
     rng = random.Random(3)
     header = tokens(rng, 1000)
-    requests = [{"prompt": header + tokens(rng, 12), "max_tokens": 8} for _ in range(200)]
+    requests = [{"prompt": header + tokens(rng, 12), "max_tokens": 8} for _ in range(64)]
     for model in (GPT2, MAMBA):
         without = run_job(requests, *model, "--no-prefix-reuse")
         report(f"{model[1]}, shared header, reuse off against on", without, run_job(requests, *model))

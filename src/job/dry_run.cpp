@@ -1,7 +1,5 @@
 #include "job/dry_run.h"
 
-#include <ctime>
-
 #include "core/error.h"
 #include "job/front_end.h"
 #include "job/request_reader.h"
@@ -50,12 +48,6 @@ void open_requests(const JobOptions& job, std::optional<JobInput>& input) {
   } else {
     input.emplace(open_input(job.input), JobInput::Options{.shard = job.shard.value_or(Shard())});
   }
-}
-
-ChatOptions chat_as_of_now(const JobOptions& job) {
-  ChatOptions chat = job.chat;
-  chat.time = TemplateTime::local(std::time(nullptr));
-  return chat;
 }
 
 std::string report_of(const Survey& found, const MemoryPlan& plan) {

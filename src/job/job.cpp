@@ -68,6 +68,12 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   return summary;
 }
 
+ChatOptions chat_as_of_now(const JobOptions& job) {
+  ChatOptions chat = job.chat;
+  chat.time = TemplateTime::local(std::time(nullptr));
+  return chat;
+}
+
 std::string request_for_prompt(const JobOptions& job) {
   const std::string& text = job.prompt.value();
   text::check_utf8(text, "the text");
@@ -84,9 +90,7 @@ void run_prompt(World& world, const RunOptions& run, const JobOptions& job,
   const int64_t sequences = fields.decoding.sequences();
   if (options.max_batch == 0) options.max_batch = std::min<int64_t>(sequences, 64);
   Session session(world, options);
-  ChatOptions chat = job.chat;
-  chat.time = TemplateTime::local(std::time(nullptr));
-  FrontEnd front(session, job.defaults, chat, false);
+  FrontEnd front(session, job.defaults, chat_as_of_now(job), false);
   ParsedLine parsed;
   if (world.rank() == 0) {
     parsed = front.parser.parse({.line = {.text = request_for_prompt(job)}});

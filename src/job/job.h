@@ -28,6 +28,9 @@ struct JobOptions {
 // either, and only its summary is filled in.
 JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job);
 
+// For a run that cannot be resumed, and so has no earlier date to keep.
+ChatOptions chat_as_of_now(const JobOptions& job);
+
 // The request that stands for job.prompt, as a line of JSON.
 std::string request_for_prompt(const JobOptions& job);
 

@@ -90,17 +90,18 @@ JobLeader::JobLeader(World& world, const JobOptions& job, RunOptions& run) : wor
   state_.stamp = {std::time(nullptr), run.model.empty() ? run.preset : run.model};
   if (!job.served_name.empty()) state_.stamp.model = job.served_name;
   state_.utc_offset = TemplateTime::local(state_.stamp.created).utc_offset;
-  const std::optional<ResumeState>& earlier = output_->earlier();
-  if (earlier) {
-    state_.utc_offset = earlier->utc_offset;
-    keep_types(earlier->job, run);
-    state_.work = summary_.earlier_attempts = earlier->work;
-    state_.line_ends = earlier->line_ends;
-    state_.stamp.created = earlier->stamp.created;
-    if (!earlier->stamp.model.empty()) state_.stamp.model = earlier->stamp.model;
+  const bool is_new = !output_->earlier();
+  if (!is_new) {
+    const ResumeState& earlier = output_->earlier()->state();
+    state_.utc_offset = earlier.utc_offset;
+    keep_types(earlier.job, run);
+    state_.work = summary_.earlier_attempts = earlier.work;
+    state_.line_ends = earlier.line_ends;
+    state_.stamp.created = earlier.stamp.created;
+    if (!earlier.stamp.model.empty()) state_.stamp.model = earlier.stamp.model;
   }
   if (input) {
-    input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), !earlier,
+    input_.emplace(std::move(*input), JobInput::Options{state_.line_ends, output_->folder(), is_new,
                                                         job.shard.value_or(Shard())});
   } else {
     input_.emplace(request_for_prompt(job));
@@ -117,13 +118,13 @@ JobStamp JobLeader::review(Session& session, FrontEnd& front) {
     summary_.setting = setting_of(session, job_);
   }
   if (!output_->resumable()) return state_.stamp;
-  const std::optional<ResumeState>& earlier = output_->earlier();
+  const ResumeState* earlier = output_->earlier() ? &output_->earlier()->state() : nullptr;
   state_.model_files = session.source().files_stamp();
   const bool same_files =
-      earlier && earlier->model_files == state_.model_files && earlier->job.contains(kModelItem);
+      earlier != nullptr && earlier->model_files == state_.model_files && earlier->job.contains(kModelItem);
   state_.job = identify_job(session, job_, input_->digest(), front.chat,
                             same_files ? earlier->job.at(kModelItem) : "");
-  if (earlier) {
+  if (earlier != nullptr) {
     review_earlier(session);
   } else if (job_.resumes()) {
     state_.work = output_->fruitless_work(state_.job);
@@ -134,15 +135,16 @@ JobStamp JobLeader::review(Session& session, FrontEnd& front) {
 }
 
 void JobLeader::review_earlier(Session& session) {
-  const ResumeState& earlier = output_->earlier().value();
+  const EarlierAttempts& attempts = output_->earlier().value();
+  const ResumeState& earlier = attempts.state();
   const JobIdentity now =
       earlier.version == 1 ? as_in_version_1(state_.job, earlier.job, session, job_, input_->digest().value())
                            : state_.job;
   if (job_.if_exists == IfExists::RetryErrors) {
-    kept_ = output_->review(as_before_corrections(now, earlier.job), *input_);
-    if (now.at(kInputItem) != earlier.job.at(kInputItem)) output_->check_corrections(*input_, kept_);
+    kept_ = attempts.review(as_before_corrections(now, earlier.job), *input_);
+    if (now.at(kInputItem) != earlier.job.at(kInputItem)) attempts.check_corrections(*input_, kept_);
   } else {
-    kept_ = output_->review(now, *input_);
+    kept_ = attempts.review(now, *input_);
   }
   if (kept_.retried > 0) {
     log::info("running {} failed request(s) again. Meanwhile the results after them wait in {}{}",

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from harness import BUILD, FIXTURES, error_of, expected, jsonl, parse_jsonl, run, script
@@ -46,6 +47,30 @@ def test_tasks_that_would_each_run_the_whole_job_are_refused(env):
 )
 def test_a_job_that_slurm_runs_once_is_not(env, ranks):
     assert tokens_in(run(*GENERATE, *GPTJ, stdin=REQUEST, env=env, ranks=ranks)) == [CASE["token_ids"]]
+
+
+def as_if_on_two_hosts(tmp_path, model, has_tokenizer):
+    """Each rank finds a copy of its own under the name `model`. Only rank `has_tokenizer` has a tokenizer."""
+    for rank in range(2):
+        shutil.copytree(FIXTURES / model, tmp_path / str(rank) / "model")
+        (tmp_path / str(rank) / "model" / "tokenizer.json").unlink(missing_ok=True)
+    shutil.copy(FIXTURES / "mamba" / "tokenizer.json", tmp_path / str(has_tokenizer) / "model")
+    return script(tmp_path / "host", f'cd "{tmp_path}/$OMPI_COMM_WORLD_RANK" && exec "$@"')
+
+
+@pytest.mark.parametrize(("model", "has_tokenizer"), [("mamba", 0), ("mamba", 1), ("mamba-original", 0)])
+def test_replicas_that_differ_in_having_a_tokenizer_are_refused(tmp_path, model, has_tokenizer):
+    host = as_if_on_two_hosts(tmp_path, model, has_tokenizer)
+    flags = ["--model", "model", "--dp", 2, "--watchdog", 20]
+    message = error_of(*GENERATE, *flags, ranks=2, through=host, stdin=REQUEST)
+    assert f"rank {has_tokenizer} finds a tokenizer in model, and rank {1 - has_tokenizer} none" in message
+
+
+def test_only_a_replicas_first_rank_needs_the_tokenizer(tmp_path):
+    host = as_if_on_two_hosts(tmp_path, "mamba-original", 0)
+    done = run(*GENERATE, "--model", "model", "--watchdog", 20, ranks=2, through=host, stdin=REQUEST)
+    [whole] = parse_jsonl(run(*GENERATE, "--model", FIXTURES / "mamba", stdin=REQUEST).stdout)
+    assert parse_jsonl(done.stdout)[0]["choices"][0]["text"] == whole["choices"][0]["text"] != ""
 
 
 def test_a_message_between_ranks_may_have_more_bytes_than_an_int_counts():

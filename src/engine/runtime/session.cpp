@@ -45,6 +45,17 @@ std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& op
   return open_model(folder, how);
 }
 
+// Collective. Each replica's first rank writes text and finds stops, so one without a tokenizer would answer
+// otherwise than the rest.
+void require_tokenizer_like_rank_0(World& world, bool leads, bool found,
+                                   const std::filesystem::path& folder) {
+  bool first_found = found;
+  world.all().broadcast(&first_found, sizeof(first_found));
+  if (!leads || found == first_found) return;
+  fail("rank {} finds a tokenizer in {}, and rank {} none. Every host needs the same files at the same paths",
+       found ? world.rank() : 0, folder.string(), found ? 0 : world.rank());
+}
+
 // Collective. Rank 0 decides, since a launcher may not pass the variable to other hosts.
 bool wants_gpu_check(World& world) {
   const char* variable = std::getenv("LOCKSTEP_GPU_CHECK");
@@ -75,8 +86,9 @@ std::filesystem::path find_tokenizer(World& world, const RunOptions& options, co
     return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
   }
   const std::string name = source.default_tokenizer();
-  if (name.empty() || has_tokenizer_files(source.folder())) return source.folder();
+  if (name.empty()) return source.folder();
   return find_once(world, [&] {
+    if (has_tokenizer_files(source.folder())) return source.folder();
     try {
       log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
       return resolve_model(name, Fetch::Tokenizer);
@@ -105,6 +117,7 @@ Session::Session(World& world, RunOptions options)
   if (layout_.leads()) tokenizer_ = open_tokenizer(tokenizer_folder_, options_, *source_);
   if (tokenizer_) grammars_ = std::make_unique<GrammarCache>(*tokenizer_, info().vocab);
   world.all().barrier("the other ranks to open the checkpoint");
+  require_tokenizer_like_rank_0(world, layout_.leads(), tokenizer_ != nullptr, tokenizer_folder_);
   backend_ = open_device(world, options_, info().stored_dtype);
 }
 

@@ -45,10 +45,7 @@ bool leaves_thinking_open(const OrderedJson& message) {
   return mentions(content, kThinkOpen) && !mentions(content, kThinkClose);
 }
 
-std::string warning_for(const ToolChoice& tools, const ReplyForm& reply, const std::string& source,
-                        bool has_tools) {
-  if (has_tools && !mentions(source, "tools"))
-    return "this chat template does not read tools, so the model is not told of them";
+std::string warning_for(const ToolChoice& tools, const ReplyForm& reply, const std::string& source) {
   if (reply.constrained)
     return reply.continues ? "the grammar applies to what the model adds, not to the whole message" : "";
   // Mistral's, Qwen3-Coder's and DeepSeek's.
@@ -166,7 +163,11 @@ ChatPrompt ChatModel::prompt(const OrderedJson& messages, Fields& fields) {
                   .constrained = grammar.constrains(),
                   .continues = chat.continue_final_message};
   if (grammar.constrains()) grammar.reasoning = result.reply.reasoning;
-  result.warning = warning_for(tools, result.reply, source, has_tools);
+  if (has_tools && !mentions(source, "tools")) {
+    result.warning = "this chat template does not read tools, so the model is not told of them";
+  } else {
+    result.reply_warning = warning_for(tools, result.reply, source);
+  }
   return result;
 }
 

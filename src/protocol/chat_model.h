@@ -16,7 +16,8 @@ struct ChatOptions {
 struct ChatPrompt {
   std::vector<std::string> pieces;  // Of its text, as Tokenizer::encode_pieces() takes them.
   ReplyForm reply;
-  std::string warning;
+  std::string warning;        // Of the prompt.
+  std::string reply_warning;  // Matters only if an answer is generated.
 };
 
 // A model's side of a chat: its template and its default settings. Its files are read at once, but what is

@@ -219,6 +219,7 @@ void RequestParser::add_chat(const OrderedJson& messages, Fields& fields, Parsed
   label.open_ended = !fields.has_max_tokens;
   label.prompts.push_back({std::ssize(tokens), fields.return_token_ids ? tokens : Tokens()});
   label.add_warning(prompt.warning);
+  label.add_warning(prompt.reply_warning);
   if (Decoding& d = fields.decoding; !fields.has_max_tokens) {
     const double fixed = result_bytes(label, d.n, 0);
     const auto fits_result =
@@ -234,7 +235,9 @@ void RequestParser::add_scoring(const OrderedJson& body, Fields& fields, ParsedL
   ScoringContext context;
   if (prompt.is_null()) {
     context.control_tokens = model_.chat->control_tokens();
-    context.pieces = model_.chat->prompt(body.at("messages"), fields).pieces;
+    ChatPrompt chat = model_.chat->prompt(body.at("messages"), fields);
+    context.pieces = std::move(chat.pieces);
+    parsed.label.add_warning(chat.warning);
   } else if (holds_several_prompts(prompt)) {
     fail("continuations follow one prompt, found a list of {}", prompt.size());
   } else if (!prompt.is_string()) {

@@ -53,8 +53,11 @@ std::string fields_without_effect(const OrderedJson& body) {
       "logprobs", "add_special_tokens", "truncate_prompt_tokens", "return_token_ids"};
   std::vector<std::string> unused;
   for (const auto& [name, value] : body.items()) {
-    const bool shapes_chat = std::ranges::any_of(
-        request_fields(), [&key = name](const Field& field) { return field.only_chat && key == field.name; });
+    const bool steers_calls = name == "tool_choice" || name == "parallel_tool_calls";
+    const bool shapes_chat =
+        !steers_calls && std::ranges::any_of(request_fields(), [&key = name](const Field& field) {
+          return field.only_chat && key == field.name;
+        });
     if (!value.is_null() && !kUsed.contains(name) && !shapes_chat && !is_idle_field(name, value))
       unused.push_back(name);
   }

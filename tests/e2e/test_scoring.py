@@ -149,6 +149,19 @@ def test_continuations_follow_messages_and_spell_no_control_token(tmp_path):
     assert tokenizer.decode(ids(result)[1]).strip() == f"a{EOS}b"
 
 
+def test_a_scored_chat_warns_of_its_prompt_and_not_of_an_answer(tmp_path):
+    tools = [{"type": "function", "function": {"name": "clock", "strict": True}}]
+    request = {"messages": [user("Tides?")], "tools": tools, "continuations": [[5]]}
+    steered = {**request, "tool_choice": "required", "parallel_tool_calls": False}
+    with_tools = write_model(tmp_path / "a", make_tokenizer(), template("thinking"))
+    plain, forced = generate(with_tools, [request, steered])
+    assert "warning" not in plain
+    assert forced["warning"].endswith("have no effect: tool_choice, parallel_tool_calls")
+    assert sums(forced) == sums(plain)
+    [untold] = generate(write_model(tmp_path / "b", make_tokenizer(), template("turns")), [request])
+    assert "does not read tools" in untold["warning"]
+
+
 def test_the_envelope_logprobs_and_fields_without_effect():
     body = {"prompt": "the", "continuations": [" rank"], "logprobs": 2, "temperature": 0.5, "user": "u"}
     [result] = generate(

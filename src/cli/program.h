@@ -26,12 +26,8 @@ struct About {
 // arguments are stored in must outlive run_program().
 class Command {
  public:
-  enum class Count {
-    Optional,
-    Required,
-    Many,
-    Rest
-  };  // The last takes all positional arguments that are left.
+  // Rest takes all positional arguments that are left.
+  enum class Count { Optional, Required, Many, Rest };
   using Setter = std::function<void(const std::string&)>;
   // Runs on every rank once the arguments are read, and returns the exit status.
   using Action = std::function<int(World&)>;

@@ -31,12 +31,13 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-std::string excerpt(std::string_view text) {
-  constexpr size_t kLongest = 80;
-  if (text.size() <= kLongest) return printable(text);
-  size_t end = kLongest;
-  while (end > kLongest - 3 && (text[end] & 0xc0) == 0x80) --end;  // Not within a character.
-  return printable(text.substr(0, end)) + "...";
+std::string shortened(std::string_view text, size_t longest) {
+  if (text.size() <= longest) return std::string(text);
+  size_t end = longest;
+  while (end > longest - 3 && (text[end] & 0xc0) == 0x80) --end;  // Not within a character.
+  return std::string(text.substr(0, end)) + "...";
 }
+
+std::string excerpt(std::string_view text) { return printable(shortened(text, 80)); }
 
 }  // namespace lockstep

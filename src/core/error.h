@@ -37,6 +37,9 @@ template <class... Args>
 // are not UTF-8.
 std::string printable(std::string_view text);
 
+// A text of more than `longest` bytes, which is at least 3, is cut between characters and gets "...".
+std::string shortened(std::string_view text, size_t longest);
+
 // Text from a user's file, made printable and short enough for a one-line message.
 std::string excerpt(std::string_view text);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "core/error.h"
 #include "core/log.h"
 
 namespace lockstep {
@@ -72,11 +73,6 @@ void Tally::log() const {
           : "");
 }
 
-std::string shortened_error(const std::string& message) {
-  if (message.size() <= kLongestExample) return message;
-  size_t end = kLongestExample;
-  while (end > 0 && (message[end] & 0xc0) == 0x80) --end;  // Not within a character.
-  return message.substr(0, end) + "...";
-}
+std::string shortened_error(const std::string& message) { return shortened(message, kLongestExample); }
 
 }  // namespace lockstep

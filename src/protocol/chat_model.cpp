@@ -76,7 +76,6 @@ ChatModel::ChatModel(const Files& files, const ChatOptions& options, const Field
     }
     if (options.use_generation_config && !files.model_folder.empty())
       take_model_defaults(files.model_folder / "generation_config.json", flags);
-    control_tokens_ = find_control_tokens(templates_, tokenizer_->named_tokens());
     renderer_.emplace(templates_, *tokenizer_, options.time);
   } catch (const Error& error) {
     problem_ = error.what();
@@ -145,7 +144,8 @@ ChatPrompt ChatModel::prompt(const OrderedJson& messages, Fields& fields) {
                           {"messages", nullptr}};
   question["messages"] = messages_for_template(messages);
   question["variables"] = template_variables(chat, has_tools);
-  ChatPrompt result{renderer_.value().render(question)};
+  ChatRenderer& renderer = renderer_.value();
+  ChatPrompt result{renderer.render(question), renderer.control_tokens()};
   if (std::ranges::all_of(result.pieces, &std::string::empty))
     fail("the chat template makes no text of these messages");
 

@@ -14,7 +14,8 @@ struct ChatOptions {
 };
 
 struct ChatPrompt {
-  std::vector<std::string> pieces;  // Of its text, as Tokenizer::encode_pieces() takes them.
+  std::vector<std::string> pieces;              // Of its text, as Tokenizer::encode_pieces() takes them.
+  std::span<const std::string> control_tokens;  // Valid while the ChatModel lives.
   ReplyForm reply;
   std::string warning;        // Of the prompt.
   std::string reply_warning;  // Matters only if an answer is generated.
@@ -32,7 +33,6 @@ class ChatModel {
   ChatModel(const Files& files, const ChatOptions& options, const FieldDefaults& flags);
 
   bool has_template() const { return renderer_.has_value(); }
-  const std::vector<std::string>& control_tokens() const { return control_tokens_; }
   // Throws an Error that says why, if no chat can run. The first call logs which defaults are the model's.
   void start();
   // What chat results depend on besides flags, for --resume: these two items.
@@ -52,7 +52,6 @@ class ChatModel {
 
   const Tokenizer* tokenizer_;
   ChatTemplates templates_;
-  std::vector<std::string> control_tokens_;
   std::optional<ChatRenderer> renderer_;
   std::string problem_;  // With the files.
   Fields defaults_;

@@ -234,9 +234,9 @@ void RequestParser::add_scoring(const OrderedJson& body, Fields& fields, ParsedL
   const OrderedJson& prompt = member_of(body, "prompt");
   ScoringContext context;
   if (prompt.is_null()) {
-    context.control_tokens = model_.chat->control_tokens();
     ChatPrompt chat = model_.chat->prompt(body.at("messages"), fields);
     context.pieces = std::move(chat.pieces);
+    context.control_tokens = chat.control_tokens;
     parsed.label.add_warning(chat.warning);
   } else if (holds_several_prompts(prompt)) {
     fail("continuations follow one prompt, found a list of {}", prompt.size());

@@ -16,6 +16,22 @@ namespace {
 constexpr int kProcessorSeconds = 2;
 constexpr int kOutOfTime = 128 + SIGPROF;  // The helper's status when its timer has run out.
 
+std::vector<std::string> find_control_tokens(const ChatTemplates& templates, const NamedTokens& tokens) {
+  std::vector<std::string> controls;
+  controls.reserve(tokens.special.size());
+  for (const auto& entry : tokens.special) controls.push_back(entry.first);
+  for (const std::string& token : tokens.other_added) {
+    if (token == kThinkOpen || token == kThinkClose || token == kCallOpen || token == kCallClose) continue;
+    const bool bracketed = token.starts_with('<') || token.starts_with('[');
+    const bool written = bracketed && std::ranges::any_of(templates, [&](const auto& entry) {
+                           return entry.second.find(token) != std::string::npos;
+                         });
+    if (written || token.starts_with("<|") || token.starts_with("<｜")) controls.push_back(token);
+  }
+  std::erase(controls, "");
+  return controls;
+}
+
 [[noreturn]] void refuse_ended(int status) {
   if (status == kOutOfTime)
     fail("the chat template was stopped at the limit of {} s of processor time", kProcessorSeconds);
@@ -28,10 +44,11 @@ Json checked(const std::string& line) {
   return answer;
 }
 
-std::string setup_line(const ChatTemplates& templates, const NamedTokens& tokens, TemplateTime time) {
+std::string setup_line(const ChatTemplates& templates, const NamedTokens& tokens,
+                       const std::vector<std::string>& control_tokens, TemplateTime time) {
   return json_text(Json{{"templates", templates},
                         {"special_tokens", tokens.by_role},
-                        {"control_tokens", find_control_tokens(templates, tokens)},
+                        {"control_tokens", control_tokens},
                         {"local_time", time.unix_time + time.utc_offset},
                         {"seconds", kProcessorSeconds}});
 }
@@ -50,22 +67,6 @@ std::string launch(const std::string& setup, std::optional<HelperProcess>& helpe
 
 }  // namespace
 
-std::vector<std::string> find_control_tokens(const ChatTemplates& templates, const NamedTokens& tokens) {
-  std::vector<std::string> controls;
-  controls.reserve(tokens.special.size());
-  for (const auto& entry : tokens.special) controls.push_back(entry.first);
-  for (const std::string& token : tokens.other_added) {
-    if (token == kThinkOpen || token == kThinkClose || token == kCallOpen || token == kCallClose) continue;
-    const bool bracketed = token.starts_with('<') || token.starts_with('[');
-    const bool written = bracketed && std::ranges::any_of(templates, [&](const auto& entry) {
-                           return entry.second.find(token) != std::string::npos;
-                         });
-    if (written || token.starts_with("<|") || token.starts_with("<｜")) controls.push_back(token);
-  }
-  std::erase(controls, "");
-  return controls;
-}
-
 TemplateTime TemplateTime::local(int64_t unix_time) {
   const std::time_t time = unix_time;
   std::tm parts{};
@@ -74,11 +75,12 @@ TemplateTime TemplateTime::local(int64_t unix_time) {
 }
 
 ChatRenderer::ChatRenderer(const ChatTemplates& templates, const Tokenizer& tokenizer, TemplateTime time)
-    : setup_(setup_line(templates, tokenizer.named_tokens(), time)) {}
+    : control_tokens_(find_control_tokens(templates, tokenizer.named_tokens())),
+      setup_(setup_line(templates, tokenizer.named_tokens(), control_tokens_, time)) {}
 
 std::string describe_jinja() {
   std::optional<HelperProcess> helper;
-  return launch(setup_line({}, {}, {}), helper);
+  return launch(setup_line({}, {}, {}, {}), helper);
 }
 
 void ChatRenderer::ensure_running() {

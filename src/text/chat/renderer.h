@@ -9,11 +9,6 @@
 
 namespace lockstep {
 
-// The tokens that give a conversation its structure: the special ones, and the other added ones that are
-// spelled like those or that a template writes. The tags for reasoning and for calls stand within a turn,
-// and templates look for them in earlier answers.
-std::vector<std::string> find_control_tokens(const ChatTemplates& templates, const NamedTokens& tokens);
-
 // The moment that a template's strftime_now() shows.
 struct TemplateTime {
   int64_t unix_time = 0;
@@ -31,6 +26,11 @@ class ChatRenderer {
  public:
   ChatRenderer(const ChatTemplates& templates, const Tokenizer& tokenizer, TemplateTime time);
 
+  // The tokens that give a conversation its structure: the special ones, and the other added ones that are
+  // spelled like those or that a template writes. The tags for reasoning and for calls stand within a turn,
+  // and templates look for them in earlier answers.
+  const std::vector<std::string>& control_tokens() const { return control_tokens_; }
+
   // Throws an Error if this machine has no Jinja2 or a template does not compile, and the same from then on.
   void start();
 
@@ -41,6 +41,7 @@ class ChatRenderer {
  private:
   void ensure_running();
 
+  std::vector<std::string> control_tokens_;
   std::string setup_;  // The helper's first line.
   std::mutex mutex_;
   std::optional<HelperProcess> helper_;

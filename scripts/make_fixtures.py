@@ -6,6 +6,7 @@ Usage: scripts/make_fixtures.py [--output DIR] [--seed N] [NAME...]
 """
 
 import argparse
+import copy
 import json
 import shutil
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
+VOCAB = 101
 PROMPT_LENGTHS = [1, 2, 3, 5, 17, 33, 70]
 NEW_TOKENS = 12
 BEAMS = 3
@@ -44,6 +46,39 @@ def mamba2(**options: Any) -> dict[str, Any]:
     return dict(hidden_size=24, state_size=8, chunk_size=16, **options)
 
 
+def like_llama(**options: Any) -> dict[str, Any]:
+    sizes = dict(hidden_size=32, num_attention_heads=4, num_key_value_heads=2, intermediate_size=40)
+    return {**sizes, "pad_token_id": None, **options}
+
+
+def opt(**options: Any) -> dict[str, Any]:
+    return dict(hidden_size=32, num_attention_heads=4, ffn_dim=40, **options)
+
+
+def wrapped(model_type: str, text: dict[str, Any], **options: Any) -> Fixture:
+    """A text model beside a vision tower."""
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    vision.update(image_size=4, patch_size=2)
+    return Fixture(model_type, torch.bfloat16, dict(text_config=text, vision_config=vision, **options))
+
+
+GEMMA3 = like_llama(
+    head_dim=16,
+    query_pre_attn_scalar=6,
+    num_hidden_layers=3,
+    sliding_window=9,
+    sliding_window_pattern=2,
+    rope_parameters=dict(
+        sliding_attention=dict(rope_type="default", rope_theta=30.0),
+        full_attention=dict(rope_type="linear", rope_theta=900.0, factor=8.0),
+    ),
+)
+# The prompt of 17 tokens grows past this context, and later ones start past it.
+SHORT_CONTEXT = 24
+LONGROPE = dict(
+    rope_type="longrope", partial_rotary_factor=0.75, short_factor=[1, 1.1, 1.3], long_factor=[1.2, 3, 9]
+)
+YARN = dict(rope_type="yarn", rope_theta=100.0, factor=4.0, original_max_position_embeddings=32, beta_fast=4)
 LLAMA3_ROTARY = dict(
     rope_type="llama3",
     rope_theta=500.0,
@@ -107,6 +142,66 @@ FIXTURES = {
         dict(hidden_size=64, num_attention_heads=2, num_key_value_heads=1, head_dim=64, intermediate_size=96),
         survives_quantizing=True,
     ),
+    "llama-dynamic": Fixture(
+        "llama",
+        torch.bfloat16,
+        like_llama(max_position_embeddings=SHORT_CONTEXT, rope_parameters=dict(rope_type="dynamic", factor=4.0)),
+    ),
+    "mistral": Fixture("mistral", torch.bfloat16, like_llama(sliding_window=20)),
+    "mistral3": wrapped("mistral3", like_llama(model_type="mistral", head_dim=12, sliding_window=None), tie_word_embeddings=False),
+    "qwen2": Fixture(
+        "qwen2",
+        torch.bfloat16,
+        like_llama(use_sliding_window=True, sliding_window=7, max_window_layers=1, rope_parameters=YARN),
+    ),
+    "qwen3": Fixture("qwen3", torch.bfloat16, like_llama(head_dim=32, tie_word_embeddings=True)),
+    "phi3": Fixture(
+        "phi3",
+        torch.bfloat16,
+        like_llama(sliding_window=33, original_max_position_embeddings=SHORT_CONTEXT, rope_parameters=LONGROPE),
+    ),
+    "granite": Fixture(
+        "granite",
+        torch.bfloat16,
+        like_llama(embedding_multiplier=5.0, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.5),
+    ),
+    "smollm3": Fixture(
+        "smollm3", torch.bfloat16, like_llama(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=16)
+    ),
+    # Tensor-core attention pads its heads. Under a cap on scores, the keys' bias counts.
+    "gemma2": Fixture(
+        "gemma2",
+        torch.bfloat16,
+        like_llama(
+            head_dim=40,
+            query_pre_attn_scalar=30,
+            sliding_window=17,
+            attn_logit_softcapping=2.0,
+            final_logit_softcapping=3.0,
+            attention_bias=True,
+        ),
+    ),
+    "gemma3-text": Fixture("gemma3_text", torch.bfloat16, GEMMA3),
+    "gemma3": wrapped("gemma3", GEMMA3, mm_tokens_per_image=4),
+    "opt": Fixture("opt", torch.float16, opt()),
+    "opt-post-norm": Fixture("opt", torch.float16, opt(do_layer_norm_before=False, word_embed_proj_dim=20)),
+    "bloom": Fixture("bloom", torch.float16, dict(hidden_size=36, n_head=12)),
+    "bloom-normed-residual": Fixture(
+        "bloom", torch.float16, dict(hidden_size=16, n_head=4, apply_residual_connection_post_layernorm=True)
+    ),
+    # No rank count but 7 divides its heads.
+    "falcon": Fixture("falcon", torch.bfloat16, dict(hidden_size=42, num_attention_heads=7, ffn_hidden_size=40)),
+    "falcon-alibi": Fixture(
+        "falcon",
+        torch.bfloat16,
+        dict(hidden_size=36, num_attention_heads=12, ffn_hidden_size=40, alibi=True, bias=True, multi_query=False, parallel_attn=False),
+    ),
+    "falcon-grouped": Fixture(
+        "falcon",
+        torch.bfloat16,
+        dict(hidden_size=32, num_attention_heads=8, num_kv_heads=2, ffn_hidden_size=40, new_decoder_architecture=True),
+    ),
+    "gpt-bigcode": Fixture("gpt_bigcode", torch.float16, dict(n_embd=32, n_head=4, n_inner=40)),
     "falcon-mamba": Fixture(
         "falcon_mamba",
         torch.bfloat16,
@@ -150,25 +245,47 @@ def randomize(name: str, parameter: Tensor, stored_transposed: bool = False) -> 
         parameter.normal_(0, 1.3 / parameter.shape[0 if stored_transposed else -1] ** 0.5)
 
 
+def class_for(fixture: Fixture) -> Any:
+    is_wrapper = "text_config" in fixture.config
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def random_model(fixture: Fixture) -> Any:
-    keys = dict(vocab_size=101, num_hidden_layers=2, bos_token_id=0, eos_token_id=0)
-    if "mamba" not in fixture.model_type:
-        keys["max_position_embeddings"] = 128
-    config = transformers.AutoConfig.for_model(fixture.model_type, **{**keys, **fixture.config})
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    common = dict(vocab_size=VOCAB, num_hidden_layers=2, bos_token_id=0, eos_token_id=0)
+    if "mamba" not in fixture.model_type and fixture.model_type != "bloom":
+        common["max_position_embeddings"] = 128
+    keys = copy.deepcopy(fixture.config)
+    if "text_config" in keys:
+        keys["text_config"] = common | keys["text_config"]
+    else:
+        keys = common | keys
+    config = transformers.AutoConfig.for_model(fixture.model_type, **keys)
+    model = class_for(fixture).from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if fixture.survives_quantizing and parameter.ndim == 2:
             rows, cols = parameter.shape
             parameter.copy_(exactly_quantizable(rows, cols, is_head=".layers." not in name))
         else:
             randomize(name, parameter, stored_transposed=fixture.model_type == "gpt2" and ".h." in name)
+        if "gemma" in fixture.model_type and name.endswith("norm.weight"):
+            parameter -= 1  # The model adds it again.
     return model.to(fixture.dtype)
 
 
 def oracle(model: Any) -> LogProbabilities:
     """transformers in float64 and with no cache."""
     model = model.double()
-    return lambda sequences: model(torch.tensor(sequences), use_cache=False).logits.double().log_softmax(-1)
+    rotary = getattr(model.config, "rope_parameters", None) or {}
+
+    def log_probabilities(sequences: list[list[int]]) -> Any:
+        # transformers keeps the base of the longest sequence so far, until it meets a short one. That is how to
+        # get the two bases that Lockstep uses from it.
+        if rotary.get("rope_type") == "dynamic":
+            context = model.config.max_position_embeddings
+            model(torch.ones(1, int(context * rotary["factor"]) if len(sequences[0]) > context else 1).long())
+        return model(torch.tensor(sequences), use_cache=False).logits.double().log_softmax(-1)
+
+    return log_probabilities
 
 
 def best_beams(model: LogProbabilities, prompt: list[int]) -> list[list[int]]:
@@ -181,23 +298,24 @@ def best_beams(model: LogProbabilities, prompt: list[int]) -> list[list[int]]:
     return beams
 
 
-def make_case(model: LogProbabilities, vocab: int, length: int) -> dict[str, Any]:
+def make_case(model: LogProbabilities, length: int) -> dict[str, Any]:
+    """Each token is scored in a pass of its own, since a sequence's length may decide how it rotates."""
     while True:
-        prompt = torch.randint(1, vocab, (length,)).tolist()
-        tokens = list(prompt)
+        prompt = torch.randint(1, VOCAB, (length,)).tolist()
+        tokens: list[int] = []
+        steps = []
         for _ in range(NEW_TOKENS):
-            tokens.append(int(model([tokens])[0, -1].argmax()))
-        table = model([tokens[:-1]])[0]
-        best = table[length - 1 :].topk(2).values
-        if (best[:, 0] - best[:, 1]).min() > LEAST_MARGIN:
+            steps.append(model([prompt + tokens])[0, -1].topk(2))
+            tokens.append(int(steps[-1].indices[0]))
+        if all(step.values[0] - step.values[1] > LEAST_MARGIN for step in steps):
             break
-    scores = [round(float(row[token]), 7) for row, token in zip(table, tokens[1:], strict=True)]
+    table = model([prompt])[0, :-1]
     return {
         "prompt": prompt,
-        "token_ids": tokens[length:],
-        "token_logprobs": scores[length - 1 :],
+        "token_ids": tokens,
+        "token_logprobs": [round(float(step.values[0]), 7) for step in steps],
         "beams": best_beams(model, prompt),
-        "prompt_logprobs": scores[: length - 1],
+        "prompt_logprobs": [round(float(row[token]), 7) for row, token in zip(table, prompt[1:], strict=True)],
     }
 
 
@@ -237,11 +355,11 @@ def write_fixture(name: str, output: Path) -> None:
     if name == "llama3":
         save_as_views(model, output / f"{name}-bin")
     # Loading it again gives the oracle the stored values, with rotary frequencies that were never rounded.
-    stored = transformers.AutoModelForCausalLM.from_pretrained(
+    stored = class_for(fixture).from_pretrained(
         output / name, dtype=torch.float64, attn_implementation="eager"
     )
     reference = oracle(stored)
-    cases = [make_case(reference, model.config.vocab_size, length) for length in PROMPT_LENGTHS]
+    cases = [make_case(reference, length) for length in PROMPT_LENGTHS]
     (output / name / "expected.json").write_text(json.dumps({"cases": cases}) + "\n")
 
 

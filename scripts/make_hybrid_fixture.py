@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from make_fixtures import PROMPT_LENGTHS, make_case, randomize
+from make_fixtures import PROMPT_LENGTHS, VOCAB, make_case, randomize
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
@@ -18,7 +18,6 @@ from transformers.models.mamba.modeling_mamba import MambaMixer
 from transformers.models.mamba2.modeling_mamba2 import Mamba2Mixer
 
 WIDTH = 24
-VOCAB = 101
 EPSILON = 1e-5
 
 
@@ -104,7 +103,7 @@ def main() -> None:
     stored = {name: tensor.half() for name, tensor in model.state_dict().items()}
     save_file(stored, folder / "model.safetensors")
     model.double().load_state_dict(stored)
-    cases = [make_case(model, VOCAB, length) for length in PROMPT_LENGTHS]
+    cases = [make_case(model, length) for length in PROMPT_LENGTHS]
     (folder / "config.json").write_text(json.dumps({"model_type": "test_hybrid"}) + "\n")
     (folder / "expected.json").write_text(json.dumps({"cases": cases}) + "\n")
 

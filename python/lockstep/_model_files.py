@@ -10,6 +10,8 @@ from lockstep import _hub
 MANIFEST = "lockstep.json"
 # Of a checkpoint that does not record them: FasterTransformer's GPT-J and GPT-NeoX, and mesh-transformer-jax.
 USUAL_POSITIONS = 2048
+# The config of Gemma 3's text model states only what differs from its defaults.
+GEMMA3_POSITIONS = 131072
 
 
 def _folder_with(model: Path, *patterns: str) -> Path | None:
@@ -49,8 +51,11 @@ def positions_of(model: str, revision: str | None) -> int | None:
         ini = configparser.ConfigParser(interpolation=None, strict=False, inline_comment_prefixes=("#", ";"))
         ini.read(folder / "config.ini", encoding="utf-8-sig")
         config = dict(ini["gpt"]) if "gpt" in ini else {}
-    for key in ("n_positions", "max_position_embeddings", "max_pos_seq_len"):
-        if config.get(key):
-            return int(config[key])
+    text_config = config.get("text_config") or config
+    for key in ("n_positions", "max_position_embeddings", "max_pos_seq_len", "seq_length"):
+        if text_config.get(key):
+            return int(text_config[key])
+    if config.get("model_type") in ("gemma3", "gemma3_text"):
+        return GEMMA3_POSITIONS
     recurrent = "mamba" in config.get("model_type", "") or "d_model" in config
     return None if recurrent else USUAL_POSITIONS

@@ -13,10 +13,10 @@
 namespace lockstep {
 
 struct BackendOptions {
-  // Unset: bf16 for a model stored as that, if the device has it; otherwise fp16.
+  // Unset: bf16 for a model whose native type is that, if the device has it; otherwise fp16.
   std::optional<DType> dtype;
-  DType stored_dtype = DType::F32;
-  std::optional<KvType> kv_type;  // Unset: what suits dtype and stored_dtype.
+  DType native_dtype = DType::F32;
+  std::optional<KvType> kv_type;  // Unset: what suits dtype and native_dtype.
   int local_rank = 0;             // Among the ranks on this host.
   int threads = 1;
   bool deterministic = false;

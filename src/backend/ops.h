@@ -49,9 +49,12 @@ enum class Activation {
   GeluErf,
   Relu,
   Silu,
-  // Weight rows 2i and 2i + 1 give g and u; output column i is silu(g) * u.
+  SoftCap,  // cap * tanh(x / cap), with LinearArgs::cap.
+  // Gates: weight rows 2i and 2i + 1 give g and u, and output column i is the function of g, times u.
   SiluGate,
+  GeluTanhGate,
 };
+constexpr bool is_gate(Activation activation) { return activation >= Activation::SiluGate; }
 
 // out = activation(in * weight^T + bias). `in` may first be rounded to the weights' dtype. For int8 and int4
 // weights, the CPU rounds it to 8 bits in groups of kQuantGroup and multiplies integers.
@@ -60,12 +63,13 @@ struct LinearArgs {
   PackedMatrix weight;
   const float* bias = nullptr;  // Optional, [weight rows].
   Activation activation = Activation::None;
-  int64_t activation_from = 0;  // Earlier columns are left as they are. 0 with SiluGate.
+  int64_t activation_from = 0;  // Earlier columns are left as they are. 0 with a gate.
   // Sums `out` over the ranks afterwards, with no bias or activation. Whole strides are summed, so columns
   // past out.cols ride along. `out` then starts at column 0 of Memory::Collective.
   bool reduce = false;
   Matrix out;             // Activation dtype or fp32.
   int64_t bias_from = 0;  // The bias is zero before this column, so a back end need not add it there.
+  float cap = 0;          // For Activation::SoftCap.
 };
 
 enum class NormKind { Layer, Rms };
@@ -83,16 +87,18 @@ struct AddNormArgs {
   Matrix residual;     // fp32.
   NormKind kind = NormKind::Layer;
   float epsilon = 0;
-  const float* weight = nullptr;
+  const float* weight = nullptr;     // Optional: without it there is no norm, and out = residual.
   const float* norm_bias = nullptr;  // Optional.
-  Matrix out;
+  Matrix out;                        // Activation dtype or fp32.
   float multiplier = 1;
+  bool replaces_residual = false;  // The residual becomes `out`, before that is rounded.
 };
 
 enum class RotaryPairs { Adjacent, Halves };  // Dimensions (2i, 2i + 1), or (i, i + rotary_dim / 2).
 
 // Rotates q and k, stores k and v in the cache, and attends causally over each run's pages. Query head h
-// reads KV head h / (heads / kv_heads). The result replaces q; k and v are left unspecified.
+// reads KV head h / (heads / kv_heads), and a key's score is cap(scale * q . k) + key_bias. The result
+// replaces q; k and v are left unspecified.
 struct AttentionArgs {
   Matrix q;  // [heads * head_dim]
   Matrix k;  // [kv_heads * head_dim]
@@ -103,8 +109,22 @@ struct AttentionArgs {
   float scale = 0;
   int64_t rotary_dim = 0;  // The dimensions of each head that rotate, from the first; even, or 0.
   RotaryPairs pairs = RotaryPairs::Adjacent;
-  const float* rotary_table = nullptr;  // [positions, rotary_dim / 2, (cos, sin)]
-  CacheView cache;                      // DeviceMemory::page_bytes(kv_heads, head_dim) of each page.
+  const float* rotary_table = nullptr;       // [positions, rotary_dim / 2, (cos, sin)]
+  CacheView cache;                           // DeviceMemory::page_bytes(kv_heads, head_dim) of each page.
+  const float* long_rotary_table = nullptr;  // Optional: takes the other's place where Run::is_long.
+  int64_t window = 0;                        // See first_visible().
+  float score_cap = 0;                       // If above 0, cap(x) = score_cap * tanh(x / score_cap).
+  // Optional, [heads, key_bias_stride], by the key's position: ALiBi. Its values may be large, so a back end
+  // subtracts the one at the query's position, which softmax cancels.
+  const float* key_bias = nullptr;
+  int64_t key_bias_stride = 0;
+
+  constexpr int32_t first_page_of(const Run& run) const {
+    return window > 0 ? run.first_window_page : run.first_page;
+  }
+  constexpr const float* rotary_table_of(const Run& run) const {
+    return run.is_long != 0 && long_rotary_table != nullptr ? long_rotary_table : rotary_table;
+  }
 };
 
 // out_t = silu(bias + sum over j of weight[j] * in_(t - taps + 1 + j)), per channel, within each sequence.

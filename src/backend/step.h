@@ -18,7 +18,16 @@ struct Run {
   // Position p's keys and values are in page pages[first_page + p / kPageTokens]. Runs may share pages that
   // none of them writes. What a page holds past the sequence's end is arbitrary, and may be NaN.
   int32_t first_page = 0;
+  // Likewise for the layers with a window. Pages that no token of the run can see are not listed, so this may
+  // be negative.
+  int32_t first_window_page = 0;
+  int32_t is_long = 0;  // 1 if its sequence rotates by AttentionArgs::long_rotary_table.
 };
+
+// The first position that a token attends to. A window counts the token itself, and 0 stands for none.
+constexpr int64_t first_visible(int64_t position, int64_t window) {
+  return window > 0 && position >= window ? position - window + 1 : 0;
+}
 
 // A token id that stands for the winner of request `index` in the most recent Sampler::sample(). It lets the
 // host start a step before the previous one's tokens have come back.

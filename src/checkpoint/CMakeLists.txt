@@ -7,7 +7,7 @@ lockstep_library(checkpoint
   SOURCES checkpoint.cpp checksum.cpp folder.cpp hub.cpp json_object.cpp quantized.cpp tensor.cpp views.cpp
           formats/npy.cpp formats/pickle.cpp formats/safetensors.cpp formats/torch_file.cpp formats/zip.cpp
           layouts/detect.cpp layouts/faster_transformer.cpp layouts/hugging_face.cpp layouts/mesh_jax.cpp
-          layouts/original_mamba.cpp
+          layouts/multimodal.cpp layouts/original_mamba.cpp
           shards/reader.cpp shards/writer.cpp
   PUBLIC lockstep_core
   PRIVATE lockstep_ini PkgConfig::LIBZIP PkgConfig::XXHASH)

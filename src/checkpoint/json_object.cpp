@@ -86,6 +86,8 @@ bool JsonObject::has_null(const std::string& key) const { return value_->contain
 
 bool JsonObject::has_text(const std::string& key) const { return has(key) && find(key)->is_string(); }
 
+bool JsonObject::is_zero(const std::string& key) const { return has(key) && as_number(*find(key)) == 0; }
+
 void JsonObject::refuse(const std::string& key, std::string_view expected) const {
   fail("{}: {}{} is {}; expected {}", origin_, path_, excerpt(key),
        value_->contains(key) ? describe(value_->at(key)) : "missing", expected);
@@ -164,6 +166,12 @@ JsonObject JsonObject::with(const std::string& key, Json value) const {
   auto copy = std::make_shared<Json>(*value_);
   (*copy)[key] = std::move(value);
   return {std::move(copy), origin_, path_};
+}
+
+JsonObject JsonObject::with_defaults(std::string_view defaults) const {
+  auto merged = std::make_shared<Json>(Json::parse(defaults));
+  merged->update(*value_);
+  return {std::move(merged), origin_, path_};
 }
 
 std::string JsonObject::dump() const { return json_text(*value_); }

@@ -31,6 +31,7 @@ class JsonObject {
   bool has(const std::string& key) const;
   bool has_null(const std::string& key) const;
   bool has_text(const std::string& key) const;
+  bool is_zero(const std::string& key) const;
 
   int64_t integer(const std::string& key, std::optional<int64_t> fallback, int64_t least, int64_t most) const;
   int64_t size(const std::string& key, std::optional<int64_t> fallback = {}) const {
@@ -49,6 +50,8 @@ class JsonObject {
   [[noreturn]] void refuse(const std::string& key, std::string_view expected) const;
 
   JsonObject with(const std::string& key, Json value) const;  // A copy in which the key holds that value.
+  // A copy with those keys of `defaults`, a JSON object's text, that this lacks. A null stays.
+  JsonObject with_defaults(std::string_view defaults) const;
   const Json& json() const { return *value_; }
   // Keys are sorted, so equal objects give equal text.
   std::string dump() const;

@@ -73,7 +73,7 @@ void diagnose(World& world, const RunOptions& options, const std::function<void(
   const std::unique_ptr<ModelSource> source =
       has_model ? open_source(world, options, layout.sizes().tensor) : nullptr;
   const std::unique_ptr<Backend> backend =
-      open_device(world, options, source ? source->info().stored_dtype : DType::F16);
+      open_device(world, options, source ? source->info().native_dtype() : DType::F16);
   const std::string place =
       fmt::format("rank {} on {}: replica {}, stage {}, tensor rank {}; {} in {}", world.rank(), host_name(),
                   layout.replicas().rank(), layout.pipeline().rank(), layout.tensor().rank(),

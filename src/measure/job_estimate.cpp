@@ -1,5 +1,7 @@
 #include "measure/job_estimate.h"
 
+#include <algorithm>
+
 namespace lockstep {
 namespace {
 
@@ -14,13 +16,20 @@ constexpr double kPipelineBusyShare = 0.8;  // Micro-batches are uneven, so stag
 // A scan takes about 8 operations for each fp32 value of the state, on cores with 1/16 of the matmul rate.
 constexpr double kScanFlopsPerStateByte = 8.0 / 4 * 16;
 
+bool keeps_all_tokens(const StageCosts& stage) { return stage.full.bytes_per_token > 0; }
+
 // The steps that one replica takes. In a pipeline these are micro-batches.
 double count_steps(const JobSize& job, const LayoutCosts& layout) {
   const double replicas = layout.sizes.replicas;
   const double stages = layout.sizes.stages;
   double batch = std::min<double>(layout.limits.runs, job.sequences / replicas);
-  if (layout.cache_tokens > 0 && job.output_tokens > 0)
-    batch = std::min(batch, layout.cache_tokens / (job.own_decode_pairs / job.output_tokens));
+  if (layout.cache_tokens > 0 && job.output_tokens > 0) {
+    const double own_tokens = job.own_decode_pairs / job.output_tokens;  // Of a running sequence, on average.
+    if (std::ranges::any_of(layout.stages, keeps_all_tokens))
+      batch = std::min(batch, layout.cache_tokens / own_tokens);
+    if (layout.window > 0)
+      batch = std::min(batch, layout.window_tokens / std::min<double>(own_tokens, layout.window));
+  }
   batch = std::max(batch / stages, 1.0);
   return std::max({job.output_tokens / replicas / batch, job.sequences / replicas / batch,
                    (job.prefill_tokens + job.output_tokens) / replicas / layout.limits.rows,
@@ -48,6 +57,8 @@ double estimate_seconds(const JobSize& job, const LayoutCosts& layout, const Clu
   const double residual_bytes = rows * layout.residual_bytes_per_token;
   const double hand_over =
       layout.sizes.stages > 1 ? kHandOverSeconds + residual_bytes / kHandOverBytesPerSecond : 0;
+  const double window_decode_pairs = std::min(job.decode_pairs, 1.0 * job.output_tokens * layout.window);
+  const double window_prefill_pairs = std::min(job.prefill_pairs, 1.0 * job.prefill_tokens * layout.window);
   double slowest = 0;  // The stages work at once, so that one sets the pace.
   for (const StageCosts& stage : layout.stages) {
     const double step =
@@ -55,9 +66,11 @@ double estimate_seconds(const JobSize& job, const LayoutCosts& layout, const Clu
         std::max(stage.head_bytes / bandwidth, logit_rows * stage.head_flops_per_token / flops) +
         stage.layers * kLaunchSecondsPerLayer +
         stage.sums * sum_seconds(residual_bytes, layout.sizes.tensor, cluster) + hand_over;
-    const double cache_bytes = job.decode_pairs * stage.cache_bytes_per_token +
+    const double cache_bytes = job.decode_pairs * stage.full.bytes_per_token +
+                               window_decode_pairs * stage.windowed.bytes_per_token +
                                2 * job.output_tokens * stage.state_bytes_per_sequence;
-    const double prefill_flops = job.prefill_pairs * stage.attention_flops_per_pair +
+    const double prefill_flops = job.prefill_pairs * stage.full.flops_per_pair +
+                                 window_prefill_pairs * stage.windowed.flops_per_pair +
                                  job.prefill_tokens * stage.state_bytes_per_sequence * kScanFlopsPerStateByte;
     const double mixing = cache_bytes / bandwidth + prefill_flops / flops;
     slowest = std::max(slowest, steps * step + mixing / replicas);

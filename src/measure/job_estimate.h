@@ -19,6 +19,12 @@ struct Cluster {
 // The share of a GPU's rates that a job is assumed to reach.
 inline constexpr double kAssumedEfficiency = 0.7;
 
+// Summed over some attention layers.
+struct AttentionCosts {
+  double flops_per_pair = 0;
+  double bytes_per_token = 0;
+};
+
 // What one rank of a pipeline stage does.
 struct StageCosts {
   int64_t layers = 0;
@@ -27,8 +33,8 @@ struct StageCosts {
   double flops_per_token = 0;
   double head_bytes = 0;
   double head_flops_per_token = 0;
-  double attention_flops_per_pair = 0;
-  double cache_bytes_per_token = 0;
+  AttentionCosts full;
+  AttentionCosts windowed;
   double state_bytes_per_sequence = 0;
 };
 
@@ -38,6 +44,8 @@ struct LayoutCosts {
   double residual_bytes_per_token = 0;
   StepLimits limits;
   int64_t cache_tokens = 0;  // Of a replica; 0 for a model without attention.
+  int64_t window = 0;
+  int64_t window_tokens = 0;  // Likewise, in the layers with that window.
 };
 
 // A model of the engine, and no measurement: docs/clusters.md gives the method.

@@ -12,14 +12,14 @@ namespace {
 // The CPU back end stands in for sizes: its weights and cache take what a GPU's do, to within padding. It has
 // no fp8, so int8 stands in for such weights, and fp16 for such a cache, at twice its size.
 struct StandIn {
-  StandIn(const RunOptions& asked, DType stored_dtype)
+  StandIn(const RunOptions& asked, DType native_dtype)
       : options(asked),
         fp8_weights(asked.quantization == Quantization::Fp8),
         cache_factor(asked.kv_type == KvType::Fp8 ? 2 : 1) {
     if (fp8_weights) options.quantization = Quantization::Int8;
     if (cache_factor > 1) options.kv_type = KvType::F16;
     backend =
-        make_cpu_backend({.dtype = options.dtype, .stored_dtype = stored_dtype, .kv_type = options.kv_type});
+        make_cpu_backend({.dtype = options.dtype, .native_dtype = native_dtype, .kv_type = options.kv_type});
   }
 
   RunOptions options;
@@ -45,14 +45,18 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
   const ModelLayout& layout = plan.layout;
   const Range layers = split_evenly(question.source.info().layers, layout.stages, layout.stage);
   StageCosts costs{.layers = layers.size(),
-                   .cache_bytes_per_token =
-                       1.0 * plan.needs.block_bytes[CacheKind::Pages] / kPageTokens / stand_in.cache_factor,
                    .state_bytes_per_sequence = 1.0 * plan.needs.block_bytes[CacheKind::Slots]};
+  costs.full.bytes_per_token =
+      1.0 * plan.needs.block_bytes[CacheKind::Pages] / kPageTokens / stand_in.cache_factor;
+  costs.windowed.bytes_per_token =
+      1.0 * plan.needs.block_bytes[CacheKind::Window] / kPageTokens / stand_in.cache_factor;
   for (const LayerSpec& layer :
        std::span(question.source.spec().layers).subspan(layers.begin, layers.size())) {
     costs.sums += layer.mixer && layer.feed_forward && !layer.parallel ? 2 : 1;
-    if (const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr)
-      costs.attention_flops_per_pair += 4.0 * attention->heads * attention->head_dim / layout.ranks;
+    if (const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr) {
+      (attention->window > 0 ? costs.windowed : costs.full).flops_per_pair +=
+          4.0 * attention->q_width() / layout.ranks;
+    }
   }
   for (const MatrixShape& shape : plan.needs.layer_gemms) {
     costs.weight_bytes += memory.packed_bytes(shape);
@@ -69,15 +73,18 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
 std::optional<Option> consider(const PlanQuestion& question, const StandIn& stand_in) {
   const ModelInfo& model = question.source.info();
   if (question.sizes.stages > model.layers || !fits_memory(question)) return std::nullopt;
-  Option option{{.sizes = question.sizes, .residual_bytes_per_token = 2.0 * model.width}};
+  Option option{
+      {.sizes = question.sizes, .residual_bytes_per_token = 2.0 * model.width, .window = model.window}};
   for (int stage = 0; stage < question.sizes.stages; ++stage) {
     const MemoryPlan plan = fit_memory(question, 0, stage).value();
     option.costs.stages.push_back(costs_of(question, plan, stand_in));
     option.costs.limits = plan.scheduler.limits;
-    option.costs.cache_tokens =
-        stand_in.cache_factor * plan.scheduler.cache.groups[CacheKind::Pages].blocks * kPageTokens;
+    option.costs.cache_tokens = stand_in.cache_factor * plan.shared_tokens();
+    option.costs.window_tokens =
+        stand_in.cache_factor * plan.scheduler.cache.groups[CacheKind::Window].blocks * kPageTokens;
     option.most_weights = std::max(option.most_weights, plan.needs.weight_bytes);
-    option.max_length = plan.cache_sets_length ? option.costs.cache_tokens : plan.max_length;
+    option.max_length =
+        std::min(stand_in.cache_factor * plan.max_length, longest_sequence(model, question.options));
   }
   return option;
 }
@@ -126,7 +133,7 @@ std::string recommendation(const std::vector<Option>& options, const JobSize& jo
 
 std::string advise_layouts(const ModelSource& source, const RunOptions& options, const Cluster& cluster,
                            const std::optional<JobSize>& job) {
-  const StandIn stand_in(options, source.info().stored_dtype);
+  const StandIn stand_in(options, source.info().native_dtype());
   PlanQuestion question{source,
                         *stand_in.backend,
                         stand_in.options,

@@ -58,8 +58,10 @@ void OpProfiler::attention(const Step& step, const AttentionArgs& args) {
   double cached = 0;
   double pairs = 0;
   for (const Run& run : batch_->runs) {
-    cached += run.position + run.length;
-    pairs += run.length * (run.position + (run.length + 1) / 2.0);
+    const int64_t end = run.position + run.length;
+    cached += end - first_visible(run.position, args.window);
+    for (int64_t position = run.position; position < end; ++position)
+      pairs += position + 1 - first_visible(position, args.window);
   }
   measure("attention", cached * backend_.memory().page_bytes(args.kv_heads, args.head_dim) / kPageTokens,
           4 * pairs * args.heads * args.head_dim, [&] { backend_.ops().attention(step, args); });

@@ -68,7 +68,7 @@ Profile tune_model(World& world, const ModelSource& source, RunOptions options, 
   // With fewer processes than the run will have, time with the threads that each of its ranks will get.
   const int threads = share_cores(world).threads;
   if (options.threads == 0) options.threads = std::clamp(threads * world.size() / ranks, 1, threads);
-  const std::unique_ptr<Backend> backend = open_device(world, options, source.info().stored_dtype);
+  const std::unique_ptr<Backend> backend = open_device(world, options, source.info().native_dtype());
   world.watchdog().set_limit(0);  // The other ranks wait for as long as the timing takes.
   if (world.rank() != 0) return {};
 

@@ -50,4 +50,15 @@ std::vector<Weight> list_weights(const Architecture& architecture, const ModelLa
   return builder.weights();
 }
 
+std::vector<ListedSource> list_sources(const Architecture& architecture) {
+  std::vector<ListedSource> sources;
+  std::set<std::string> names;
+  for (const Weight& weight : list_weights(architecture, {})) {
+    for (const auto& [source, block] : weight.segments) {
+      if (!source.absent() && names.insert(source.name()).second) sources.push_back({source, !weight.floats});
+    }
+  }
+  return sources;
+}
+
 }  // namespace lockstep

@@ -17,4 +17,11 @@ void check_rank_count(const Architecture& architecture, int ranks);
 // A rank's weights, with no memory behind them.
 std::vector<Weight> list_weights(const Architecture& architecture, const ModelLayout& layout);
 
+struct ListedSource {
+  Source source;
+  bool is_matrix = false;  // Or else it is kept in fp32.
+};
+// All that a checkpoint must hold for the model, each once.
+std::vector<ListedSource> list_sources(const Architecture& architecture);
+
 }  // namespace lockstep

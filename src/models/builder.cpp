@@ -51,15 +51,14 @@ const float* Builder::floats(Segments segments, const FloatForm& form) {
   return reinterpret_cast<const float*>(data);
 }
 
-const float* Builder::rotary_table(const Rotary& rotary) {
-  if (rotary.dims() == 0) return nullptr;
-  auto table = std::ranges::find_if(rotary_tables_, [&](const RotaryTable& known) {
-    return known.rotary.frequencies == rotary.frequencies;
+const float* Builder::position_table(const PositionFormula& formula, int64_t positions) {
+  const int64_t bytes = positions * floats_per_position(formula) * size_of(DType::F32);
+  if (bytes == 0) return nullptr;
+  auto table = std::ranges::find_if(position_tables_, [&](const PositionTable& known) {
+    return known.formula == formula && known.positions == positions;
   });
-  if (table == rotary_tables_.end()) {
-    const int64_t bytes = layout_.limits.positions * rotary.dims() * size_of(DType::F32);
-    table = rotary_tables_.insert(table, {rotary, arenas_.weights.take(bytes)});
-  }
+  if (table == position_tables_.end())
+    table = position_tables_.insert(table, {formula, positions, arenas_.weights.take(bytes)});
   return reinterpret_cast<const float*>(table->data);
 }
 
@@ -91,10 +90,9 @@ CacheShare Builder::reserve(CacheKind kind, int64_t bytes) {
   return share;
 }
 
-CacheShare Builder::reserve_pages(int64_t kv_heads, int64_t head_dim) {
+CacheShare Builder::reserve_pages(CacheKind kind, int64_t kv_heads, int64_t head_dim) {
   needs_.workload.head_dim = std::max(needs_.workload.head_dim, head_dim);
-  return reserve(CacheKind::Pages,
-                 backend_ != nullptr ? backend_->memory().page_bytes(kv_heads, head_dim) : 0);
+  return reserve(kind, backend_ != nullptr ? backend_->memory().page_bytes(kv_heads, head_dim) : 0);
 }
 
 ModelNeeds Builder::needs() const {

@@ -5,7 +5,7 @@
 
 #include "backend/arena.h"
 #include "models/model_info.h"
-#include "models/rotary.h"
+#include "models/position_tables.h"
 #include "models/weights.h"
 
 namespace lockstep {
@@ -30,8 +30,9 @@ class Builder {
   };
 
   // Computed rather than stored.
-  struct RotaryTable {
-    Rotary rotary;
+  struct PositionTable {
+    PositionFormula formula;
+    int64_t positions = 0;
     std::byte* data = nullptr;
   };
 
@@ -48,8 +49,8 @@ class Builder {
                       bool may_quantize = true);
   // Null if every segment is absent.
   const float* floats(Segments segments, const FloatForm& form = {});
-  // Layers with the same frequencies share one. Null if nothing rotates.
-  const float* rotary_table(const Rotary& rotary);
+  // Layers that ask for the same one share it. Null if it would be empty.
+  const float* position_table(const PositionFormula& formula, int64_t positions);
 
   // These three have a row for each token of a step. Layers run one after another, so all that ask for the
   // same name and size get the same memory.
@@ -60,11 +61,11 @@ class Builder {
   Matrix outputs(DType dtype, int64_t cols);
 
   // These add one layer's share to every page, or to every state slot.
-  CacheShare reserve_pages(int64_t kv_heads, int64_t head_dim);
+  CacheShare reserve_pages(CacheKind kind, int64_t kv_heads, int64_t head_dim);
   CacheShare reserve_state(int64_t bytes) { return reserve(CacheKind::Slots, bytes); }
 
   const std::vector<Weight>& weights() const { return weights_; }
-  const std::vector<RotaryTable>& rotary_tables() const { return rotary_tables_; }
+  const std::vector<PositionTable>& position_tables() const { return position_tables_; }
   // Of all that has been asked for so far.
   ModelNeeds needs() const;
 
@@ -76,7 +77,7 @@ class Builder {
   ModelLayout layout_;
   Arenas& arenas_;
   std::vector<Weight> weights_;
-  std::vector<RotaryTable> rotary_tables_;
+  std::vector<PositionTable> position_tables_;
   std::map<std::tuple<std::string, DType, int64_t>, Matrix> scratch_;
   ModelNeeds needs_;
 };

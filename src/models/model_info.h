@@ -17,10 +17,17 @@ struct ModelInfo {
   int64_t max_positions = 0;  // 0 for a model with no limit.
   int64_t parameters = 0;     // A tied head counts once.
   PerCache<bool> caches;      // The kinds that the whole model uses, over all stages.
+  int64_t window = 0;         // Of the layers in CacheKind::Window, which all have the same.
+  int64_t short_length = 0;   // As Rotary::short_length.
   std::optional<int32_t> start_token;
   std::vector<int32_t> end_tokens;
   DType stored_dtype = DType::F32;
   Quantization stored_quantization = Quantization::None;
+  bool overflows_fp16 = false;
+
+  bool has_attention() const { return caches[CacheKind::Pages] || caches[CacheKind::Window]; }
+  // What a back end goes by where no type is asked for.
+  DType native_dtype() const { return overflows_fp16 ? DType::BF16 : stored_dtype; }
 };
 
 // One rank's part in a run.

@@ -1,34 +1,69 @@
 #include "models/residual_stream.h"
 
 namespace lockstep {
+namespace {
+
+// Every rank has all of it: it is small, and splitting it would cost an exchange.
+Linear whole_projection(Builder& builder, const Source& source) {
+  return {builder.matrix({whole(source)}, Join::Stack, MatrixRole::Sensitive)};
+}
+
+}  // namespace
 
 ResidualStream::ResidualStream(Builder& builder, const ModelSpec& spec)
     : first_stage_(builder.first_stage()),
       last_stage_(builder.last_stage()),
       kind_(spec.norm),
       epsilon_(spec.epsilon),
-      first_token_(builder.share(spec.vocab).begin) {
-  const Range tokens = builder.share(spec.vocab);
+      first_token_(builder.share(spec.vocab).begin),
+      embedding_multiplier_(spec.embedding_multiplier),
+      logit_cap_(spec.logit_cap) {
+  residual_ = builder.fp32_activations("residual", spec.width);
+  normed_ = builder.activations("normed", spec.width);
+  declare_embedding(builder, spec);
+  final_norm_ = Norm::of(builder, spec.final_norm);
+  if (last_stage_) declare_head(builder, spec);
+}
+
+void ResidualStream::declare_embedding(Builder& builder, const ModelSpec& spec) {
   const bool tied_here = spec.tied_head && last_stage_;
   if (first_stage_ || tied_here) {
     embedding_ =
-        builder.matrix({split_rows(spec.embedding, tokens)}, Join::Stack,
+        builder.matrix({split_rows(spec.embedding, builder.share(spec.vocab))}, Join::Stack,
                        tied_here ? MatrixRole::TiedHead : MatrixRole::Embedding, !spec.head_has_outliers);
   }
-  if (first_stage_ && !spec.positions.absent()) positions_ = builder.floats({whole(spec.positions)});
-  if (!first_stage_) stage_input_ = builder.fp32_activations("stage input", spec.width);
-  final_norm_ = Norm::of(builder, spec.final_norm);
-  if (last_stage_) {
-    head_.weight = tied_here ? embedding_
-                             : builder.matrix({split_rows(spec.head.weight, tokens)}, Join::Stack,
-                                              MatrixRole::Head, !spec.head_has_outliers);
-    head_.bias = builder.floats({split_rows(spec.head.bias, tokens)});
-    gathered_ = builder.outputs(builder.activation_dtype(), spec.width);
-    logits_ = builder.outputs(DType::F32, tokens.size());
+  if (!first_stage_) {
+    stage_input_ = builder.fp32_activations("stage input", spec.width);
+    return;
   }
+  if (!spec.project_in.absent()) {
+    project_in_ = whole_projection(builder, spec.project_in);
+    narrow_embedded_ =
+        builder.collective("narrow embedded", builder.activation_dtype(), spec.embedding.cols());
+  }
+  if (!spec.positions.absent()) positions_ = builder.floats({whole(spec.positions)});
+  if (!spec.embedding_norm.weight.absent()) {
+    embedding_norm_ = Norm::of(builder, spec.embedding_norm);
+    reserve_for_norm_pending(builder);
+  }
+}
 
-  residual_ = builder.fp32_activations("residual", spec.width);
-  normed_ = builder.activations("normed", spec.width);
+void ResidualStream::declare_head(Builder& builder, const ModelSpec& spec) {
+  const Range tokens = builder.share(spec.vocab);
+  head_.weight = spec.tied_head ? embedding_
+                                : builder.matrix({split_rows(spec.head.weight, tokens)}, Join::Stack,
+                                                 MatrixRole::Head, !spec.head_has_outliers);
+  head_.bias = builder.floats({split_rows(spec.head.bias, tokens)});
+  gathered_ = builder.outputs(builder.activation_dtype(), spec.width);
+  logits_ = builder.outputs(DType::F32, tokens.size());
+  if (spec.project_out.absent()) return;
+  project_out_ = whole_projection(builder, spec.project_out);
+  narrow_gathered_ = builder.outputs(builder.activation_dtype(), spec.project_out.rows());
+}
+
+void ResidualStream::reserve_for_norm_pending(Builder& builder) {
+  delta_copy_ = builder.fp32_activations("delta copy", residual_.cols);
+  normed_delta_ = builder.fp32_activations("normed delta", residual_.cols);
 }
 
 void ResidualStream::connect(Builder& builder, const BlockSpec& spec, const OutputProjection& output,
@@ -43,10 +78,10 @@ void ResidualStream::connect(Builder& builder, const BlockSpec& spec, const Outp
                     : builder.collective("delta", builder.activation_dtype(), width);
   if (embedded_.cols == 0) embedded_ = edges.delta;
   edges.multiplier = spec.multiplier;
+  edges.norms_residual = spec.norms_residual;
   if (spec.norm_after.weight.absent()) return;
   edges.after = Norm::of(builder, spec.norm_after);
-  delta_copy_ = builder.fp32_activations("delta copy", width);
-  normed_delta_ = builder.activations("normed delta", width);
+  reserve_for_norm_pending(builder);
 }
 
 AddNormArgs ResidualStream::add_pending(const Pass& pass, const Matrix& sum, const Norm& norm,
@@ -61,25 +96,33 @@ AddNormArgs ResidualStream::add_pending(const Pass& pass, const Matrix& sum, con
   return args;
 }
 
+void ResidualStream::norm_pending(const Pass& pass, const Norm& norm) {
+  pending_.first = true;
+  pass.ops.add_norm(pass.step, add_pending(pass, delta_copy_, norm, normed_delta_));
+  pending_ = {.delta = pass.rows_of(normed_delta_)};
+}
+
 void ResidualStream::begin(const Pass& pass) {
   if (!first_stage_) {
     pending_ = {.delta = pass.rows_of(stage_input_), .first = true};
     return;
   }
-  pending_ = {.delta = pass.rows_of(embedded_), .position_table = positions_, .first = true};
-  pass.ops.embed(pass.step, {.table = embedding_, .first_token = first_token_, .out = pending_.delta});
+  const Matrix embedded = pass.rows_of(embedded_);
+  const Matrix looked_up = project_in_ ? pass.rows_of(narrow_embedded_) : embedded;
+  pass.ops.embed(pass.step, {.table = embedding_, .first_token = first_token_, .out = looked_up});
+  if (project_in_) pass.ops.linear(project_in_->args(looked_up, embedded));
+  pending_ = {.delta = embedded, .position_table = positions_, .multiplier = embedding_multiplier_};
+  if (embedding_norm_) norm_pending(pass, *embedding_norm_);
+  pending_.first = true;
 }
 
 void ResidualStream::add(const Pass& pass, const LayerBlock& block, const BlockEdges& edges) {
   const Matrix delta = pass.rows_of(edges.delta);
-  block.forward(pass, add_pending(pass, residual_, edges.before, normed_),
-                {.weight = edges.projection, .reduce = true, .out = delta});
+  AddNormArgs norm = add_pending(pass, residual_, edges.before, normed_);
+  norm.replaces_residual = edges.norms_residual;
+  block.forward(pass, norm, {.weight = edges.projection, .reduce = true, .out = delta});
   pending_ = {.delta = delta, .bias = edges.bias, .deferred_width = edges.deferred_width};
-  if (edges.after) {
-    pending_.first = true;  // This norm is of the block's output alone.
-    pass.ops.add_norm(pass.step, add_pending(pass, delta_copy_, *edges.after, normed_delta_));
-    pending_ = {.delta = pass.rows_of(normed_delta_)};
-  }
+  if (edges.after) norm_pending(pass, *edges.after);
   pending_.multiplier = edges.multiplier;
 }
 
@@ -89,9 +132,16 @@ void ResidualStream::end(const Pass& pass) {
   // An earlier stage wants only this op's addition.
   pass.ops.add_norm(pass.step, add_pending(pass, residual_, final_norm_, normed_));
   if (!last_stage_) return;
-  const Matrix wanted = gathered_.first_rows(outputs);
+  Matrix wanted = gathered_.first_rows(outputs);
   pass.ops.gather_rows(pass.step, {.in = pass.rows_of(normed_), .out = wanted});
-  pass.ops.linear(head_.args(wanted, logits_.first_rows(outputs)));
+  if (project_out_) {
+    pass.ops.linear(project_out_->args(wanted, narrow_gathered_.first_rows(outputs)));
+    wanted = narrow_gathered_.first_rows(outputs);
+  }
+  LinearArgs head = head_.args(wanted, logits_.first_rows(outputs),
+                               logit_cap_ > 0 ? Activation::SoftCap : Activation::None);
+  head.cap = logit_cap_;
+  pass.ops.linear(head);
 }
 
 }  // namespace lockstep

@@ -13,6 +13,7 @@ struct BlockEdges {
   Matrix delta;  // The projection's output.
   std::optional<Norm> after;
   float multiplier = 1;
+  bool norms_residual = false;
 };
 
 // The fp32 sum that runs from the embedding to the head. A block's output is not added at once: the next norm
@@ -35,6 +36,11 @@ class ResidualStream {
  private:
   // The op that adds pending_ to `sum`, and writes the norm of that to `out`.
   AddNormArgs add_pending(const Pass& pass, const Matrix& sum, const Norm& norm, const Matrix& out) const;
+  // Replaces pending_ by its norm, which is of that alone, and not of the sum.
+  void norm_pending(const Pass& pass, const Norm& norm);
+  void reserve_for_norm_pending(Builder& builder);
+  void declare_embedding(Builder& builder, const ModelSpec& spec);
+  void declare_head(Builder& builder, const ModelSpec& spec);
 
   bool first_stage_;
   bool last_stage_;
@@ -42,18 +48,25 @@ class ResidualStream {
   float epsilon_;
   int64_t first_token_;
   PackedMatrix embedding_;
+  std::optional<Linear> project_in_;
+  float embedding_multiplier_;
   const float* positions_ = nullptr;
+  std::optional<Norm> embedding_norm_;
   Norm final_norm_;
+  std::optional<Linear> project_out_;
   Linear head_;
+  float logit_cap_;
 
   Matrix stage_input_;
-  Matrix embedded_;  // The embedding's output. It borrows the first block's delta.
+  Matrix embedded_;         // The embedding's output. It borrows the first block's delta.
+  Matrix narrow_embedded_;  // Before project_in_.
   Matrix residual_;
   Matrix normed_;
-  // For a norm after a block: its input in fp32, and its result.
+  // For norm_pending(): its input and its result. Both are fp32, as the sum is.
   Matrix delta_copy_;
   Matrix normed_delta_;
   Matrix gathered_;
+  Matrix narrow_gathered_;  // After project_out_.
   Matrix logits_;
   AddNormArgs pending_;  // What the next norm must add.
 };

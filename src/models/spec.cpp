@@ -15,9 +15,10 @@ std::vector<BlockFacts> facts_of(const LayerSpec& layer) {
   std::vector<BlockFacts> facts;
   for (const std::optional<BlockSpec>* spec : {&layer.mixer, &layer.feed_forward}) {
     if (!*spec) continue;
-    const auto& [before, block, after, multiplier] = **spec;
+    const auto& [before, block, after, multiplier, norms_residual] = **spec;
     facts.push_back(std::visit([](const auto& kind) { return kind.facts(); }, block));
-    facts.back().kind += fmt::format(" {} {} {}", before.weight.absent(), after.weight.absent(), multiplier);
+    facts.back().kind += fmt::format(" {} {} {} {}", before.weight.absent(), after.weight.absent(),
+                                     multiplier, norms_residual);
   }
   return facts;
 }

@@ -13,10 +13,13 @@ namespace lockstep {
 
 // x += norm_after(block(norm_before(x))) * multiplier
 struct BlockSpec {
-  Affine norm_before;
+  Affine norm_before;  // Optional.
   std::variant<AttentionSpec, MambaSpec, Mamba2Spec, MlpSpec> block;
   Affine norm_after;  // Optional.
   float multiplier = 1;
+  // x first becomes norm_before(x). A model that norms each block's sum is a stack of such blocks, in which
+  // each has the norm of the one before.
+  bool norms_residual = false;
 };
 
 // It has a mixer, a feed-forward or both.
@@ -26,6 +29,10 @@ struct LayerSpec {
   // Attention and an MLP that read the same x, and whose outputs are added. The mixer's norm_after and
   // multiplier apply to that sum, and its norm_before serves the MLP too if that has none.
   bool parallel = false;
+
+  // For a layer that is known to have them.
+  AttentionSpec& attention() { return std::get<AttentionSpec>(mixer.value().block); }
+  MlpSpec& mlp() { return std::get<MlpSpec>(feed_forward.value().block); }
 };
 
 struct ModelSpec {
@@ -37,11 +44,19 @@ struct ModelSpec {
   bool tied_head = false;
   // A few of the head's inputs are hundreds of times the rest, and would magnify the rounding of its weights.
   bool head_has_outliers = false;
+  bool overflows_fp16 = false;  // Its activations do, however its weights are stored.
+
+  // In the order in which they apply. All but the embedding, the layers and the head are optional.
   Source embedding;
-  Source positions;  // Absent unless positions are learned.
+  Source project_in;  // To `width`, from an embedding of another width.
+  float embedding_multiplier = 1;
+  Source positions;
+  Affine embedding_norm;
   std::vector<LayerSpec> layers;
   Affine final_norm;
+  Source project_out;  // Back to the embedding's width.
   Affine head;
+  float logit_cap = 0;  // As LinearArgs::cap.
 
   // Names the tensors around the layers, by their modules. Call it once `width` and `vocab` are set.
   void name_ends(const std::string& embedding_module, const std::string& norm_module,

@@ -27,6 +27,10 @@ struct Source {
     int64_t period = 0;
   } part;
 
+  // The model uses (stored value + offset) * factor. For fp32 weights only; shards keep the stored value.
+  float offset = 0;
+  float factor = 1;
+
   bool absent() const { return tensor.empty(); }
   std::string name() const { return part.name.empty() ? tensor : tensor + ":" + part.name; }
   int64_t rows() const;
@@ -76,10 +80,10 @@ struct FloatForm {
   Join join = Join::Stack;
   bool transposed = false;
   bool negative_exp = false;  // Each x becomes -exp(x).
-  // For the keys' bias (see AttentionShare::declare_input): in the first `rows` rows, each head's dimensions
+  // For the keys' bias (see AttentionShare::declare_input): in these rows, each head's dimensions
   // from `first_dim` on become zero.
   struct {
-    int64_t rows = 0;
+    Range rows;
     int64_t head_dim = 1;
     int64_t first_dim = 0;
   } zeroed;

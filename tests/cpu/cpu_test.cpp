@@ -58,9 +58,9 @@ TEST_F(CpuPath, AndThreadCountKeyTheTuning) {
 
 TEST(CpuOptions, KeepStoredSixteenBitTypesAndGiveFp32ElevenBits) {
   for (const std::string& path : cpu_paths()) {
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F32}, path)->info().dtype, DType::F16);
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::BF16}, path)->info().dtype, DType::BF16);
-    EXPECT_EQ(make_cpu_backend({.stored_dtype = DType::F16}, path)->info().dtype, DType::F16);
+    EXPECT_EQ(make_cpu_backend({.native_dtype = DType::F32}, path)->info().dtype, DType::F16);
+    EXPECT_EQ(make_cpu_backend({.native_dtype = DType::BF16}, path)->info().dtype, DType::BF16);
+    EXPECT_EQ(make_cpu_backend({.native_dtype = DType::F16}, path)->info().dtype, DType::F16);
   }
 }
 
@@ -84,11 +84,11 @@ TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrItsFlagSaysBf16) {
     });
     return qkv[0];
   };
-  EXPECT_EQ(through_cache({.stored_dtype = DType::F16}), 1 + 0x1p-10F);
-  EXPECT_EQ(through_cache({.stored_dtype = DType::F32}), 1 + 0x1p-10F);
-  EXPECT_EQ(through_cache({.stored_dtype = DType::BF16}), 1);
-  EXPECT_EQ(through_cache({.dtype = DType::BF16, .stored_dtype = DType::F16}), 1 + 0x1p-10F);
-  EXPECT_EQ(through_cache({.stored_dtype = DType::F16, .kv_type = KvType::BF16}), 1);
+  EXPECT_EQ(through_cache({.native_dtype = DType::F16}), 1 + 0x1p-10F);
+  EXPECT_EQ(through_cache({.native_dtype = DType::F32}), 1 + 0x1p-10F);
+  EXPECT_EQ(through_cache({.native_dtype = DType::BF16}), 1);
+  EXPECT_EQ(through_cache({.dtype = DType::BF16, .native_dtype = DType::F16}), 1 + 0x1p-10F);
+  EXPECT_EQ(through_cache({.native_dtype = DType::F16, .kv_type = KvType::BF16}), 1);
 }
 
 TEST(CpuOptions, RefuseWhatOnlyAGpuHas) {

@@ -13,6 +13,28 @@ FIXTURES = ROOT / "tests" / "fixtures"
 HOST_PLUGIN = BUILD / "test-lib" / "liblockstep_cuda_host.so"
 REAL_PLUGIN = BUILD / "lib" / "liblockstep_cuda.so"
 LEFT_OUT = "does without what failed its check"
+# The fixtures with windows, head norms, caps, ALiBi, other rotary scalings or other ends than Llama and GPT-2.
+DENSE_VARIANTS = [
+    "llama-dynamic",
+    "mistral",
+    "mistral3",
+    "qwen2",
+    "qwen3",
+    "phi3",
+    "granite",
+    "smollm3",
+    "gemma2",
+    "gemma3-text",
+    "gemma3",
+    "opt",
+    "opt-post-norm",
+    "bloom",
+    "bloom-normed-residual",
+    "falcon",
+    "falcon-alibi",
+    "falcon-grouped",
+    "gpt-bigcode",
+]
 
 # Open MPI settings that halve start-up time and keep its traffic on this machine.
 ENVIRONMENT = {

@@ -4,7 +4,7 @@ import random
 import re
 
 import pytest
-from harness import FIXTURES, error_of, expected, generate, ids, program_for, run, summary_of, unnumbered
+from harness import FIXTURES, DENSE_VARIANTS, error_of, expected, generate, ids, program_for, run, summary_of, unnumbered
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -33,7 +33,7 @@ def varied_requests(count, seed=1):
     ]
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "llama3", "mamba2", "hybrid"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "llama3", "mamba2", "hybrid", *DENSE_VARIANTS])
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_results_do_not_depend_on_scheduling(model, dtype):
     requests = varied_requests(30)
@@ -49,7 +49,7 @@ def test_results_do_not_depend_on_scheduling(model, dtype):
     assert unnumbered(shuffled) == unnumbered(alone[i] for i in order)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid", "gemma2", "phi3", "bloom"])
 def test_sums_over_ranks_do_not_depend_on_scheduling(model, device):
     requests = varied_requests(20 if device == "cpu" else 5)
     options = {"device": device, "dtype": "bf16", "ranks": 4 if device == "cpu" else 2}
@@ -104,7 +104,7 @@ def test_a_full_cache_preempts_and_gives_the_same_results(tmp_path, model, token
     assert cramped == generate(model, requests)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid", "mistral", "gemma3", "phi3"])
 def test_a_shared_header_is_reused(tmp_path, model, device):
     requests = [{"prompt": list(range(64)) + [70 + i, 7], "max_tokens": 2, **GREEDY} for i in range(6)]
     results, summary = summary_of(tmp_path, model, requests, device=device)

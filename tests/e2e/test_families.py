@@ -8,14 +8,18 @@ from checkpoint_files import (
     copy_of,
     cut,
     edit_json,
+    join_safetensors,
     mean_error,
     read_tensors,
     refusal,
+    requests_for,
+    split_safetensors,
     write_tensors,
 )
-from harness import FIXTURES, HOST_PLUGIN, expected, generate
+from harness import FIXTURES, HOST_PLUGIN, DENSE_VARIANTS, expected, generate, run
 
 FAMILIES = [
+    *DENSE_VARIANTS,
     "gptj",
     "codegen",
     "gpt2",
@@ -29,6 +33,8 @@ FAMILIES = [
     "mamba2-grouped",
     "hybrid",
 ]
+# Their tokens are scored otherwise within a prompt than when they were generated.
+ROTATE_BY_LENGTH = ["llama-dynamic", "phi3"]
 CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without CUDA"))
 DEVICES = ["cpu", CUDA]
 
@@ -60,10 +66,37 @@ def test_pipeline_stages(fixture, stages, ranks):
     assert_matches(fixture, "--pp", stages, ranks=ranks)
 
 
+# Gemma's stages differ in their caches, and the second of OPT's begins with a norm of the first's last layer.
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
+def test_two_stages_and_small_steps(fixture, device):
+    assert_matches(fixture, "--pp", 2, "--step-tokens", 24, ranks=2, device=device)
+
+
+@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
+def test_shards_give_the_same_on_another_rank_count(tmp_path, fixture):
+    run("lockstep", "convert", "--ckpt-dir", FIXTURES / fixture, "--output-dir", tmp_path, "--n-inference-gpus", 4)
+    assert_matches(fixture, model=tmp_path)
+
+
+# Weights and inputs each move by up to 2^-8 of their group's largest, and so about as much as bf16 moves them.
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fixture", [name for name in DENSE_VARIANTS if name not in ROTATE_BY_LENGTH])
+def test_int8_stays_close(fixture, device):
+    assert mean_error(fixture, "--quantize", "int8", dtype="fp16", device=device) < 2**-4
+
+
+@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
+def test_quantized_shards_give_what_quantizing_on_loading_does(tmp_path, fixture):
+    run("lockstep", "convert", "--ckpt-dir", FIXTURES / fixture, "--output-dir", tmp_path, "--quantize", "int4")
+    requests = requests_for(fixture)
+    assert generate(tmp_path, requests) == generate(fixture, requests, "--quantize", "int4") != generate(fixture, requests)
+
+
 # fp16 rounds to 2^-11 and bf16 to 2^-8; about 16 such errors are allowed on logits of about 1.
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("fp16", 2**-7), ("bf16", 2**-4)])
-@pytest.mark.parametrize("fixture", ["gptj", "gpt2", "gpt-neox", "llama3", "falcon-mamba", "mamba2"])
+@pytest.mark.parametrize("fixture", ["gptj", "gpt2", "gpt-neox", "llama3", "falcon-mamba", "mamba2", "qwen3", "gemma2", "gemma3", "opt-post-norm", "bloom"])
 def test_half_precision_stays_close(fixture, dtype, tolerance, device):
     assert mean_error(fixture, dtype=dtype, device=device, ranks=2 if fixture == "mamba2" else 1) < tolerance
 
@@ -103,7 +136,9 @@ def test_impossible_rank_count_lists_those_that_work():
 @pytest.mark.parametrize(
     ("fixture", "changes", "named"),
     [
-        ("gptj", {"model_type": "bloom"}, 'model_type is "bloom"; expected one of gptj'),
+        ("gptj", {"model_type": "olmo"}, 'model_type is "olmo"; expected one of gptj'),
+        ("gptj", {"model_type": "olmo"}, "qwen3, phi3, granite, smollm3, gemma2, gemma3_text"),
+        ("gptj", {"model_type": "olmo"}, "gemma3, mistral3"),
         ("gptj", {"activation_function": "mish"}, "activation_function"),
         ("gptj", {"rotary_dim": 7}, "rotary_dim is 7"),
         ("gptj", {"rotary_dim": None}, "rotary_dim is null"),
@@ -115,12 +150,31 @@ def test_impossible_rank_count_lists_those_that_work():
         ("llama3", {"head_dim": 0}, "head_dim is 0"),
         ("mamba", {"conv_kernel": 9}, "conv_kernel is 9"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
-        (
-            "llama3",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 2}},
-            'rope_parameters.rope_type is "yarn"',
-        ),
-        ("llama3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type is "dynamic"'),
+        ("llama3", {"rope_parameters": {"rope_type": "proportional"}}, 'rope_parameters.rope_type is "proportional"'),
+        ("qwen2", {"rope_scaling": {"type": "mrope"}}, 'rope_scaling.type is "mrope"'),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 0.5}}, "rope_scaling.factor is 0.5"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk_attention_config"),
+        ("qwen2", {"use_sliding_window": False}, "layer_types"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "one for each of the 2 layers"),
+        ("qwen3", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("mistral", {"attention_chunk_size": 8}, "attention_chunk_size"),
+        ("mistral", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mistral3", {"text_config": {"model_type": "ministral3"}}, 'text_config.model_type is "ministral3"'),
+        ("mistral3", {"quantization_config": {"bits": 8}}, "quantization_config"),
+        ("gemma3", {"text_config": None}, "text_config is null"),
+        ("gemma3-text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3-text", {"rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
+        ("gemma2", {"hidden_activation": "gelu"}, "hidden_activation"),
+        ("granite", {"sliding_window": 8}, "sliding_window"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [1]}}, "long_factor"),
+        ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact"),
+        ("falcon", {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn"),
+        ("falcon-grouped", {"parallel_attn": False}, "parallel_attn"),
+        ("gpt-bigcode", {"add_cross_attention": True}, "add_cross_attention"),
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama3", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama3", {"num_key_value_heads": 5}, "num_key_value_heads is 5"),
@@ -145,6 +199,20 @@ def test_option_that_is_not_implemented_is_refused_by_name(tmp_path, fixture, ch
     [
         ("llama-head48", {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4}}),
         ("gpt-neox", {"rope_parameters": None, "rotary_pct": 0.5, "rotary_emb_base": 10000}),
+        ("llama-dynamic", {"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 4}}),
+        ("qwen2", {"rope_parameters": None, "layer_types": None, "max_position_embeddings": 32, "rope_theta": 100,
+                   "rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 4, "mscale": 0}}),
+        ("qwen3", {"sliding_window": 8, "max_window_layers": 0, "layer_types": None}),
+        ("phi3", {"rope_parameters": None, "partial_rotary_factor": 0.75,
+                  "rope_scaling": {"type": "su", "short_factor": [1, 1.1, 1.3], "long_factor": [1.2, 3, 9]}}),
+        ("mistral", {"head_dim": None, "layer_types": ["sliding_attention"] * 2}),
+        ("smollm3", {"layer_types": None, "no_rope_layers": None}),
+        ("gemma2", {"layer_types": None, "hidden_act": "gelu"}),
+        ("gemma3-text", {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None, "rope_theta": 900,
+                         "rope_local_base_freq": 30, "rope_scaling": {"rope_type": "linear", "factor": 8}}),
+        ("bloom", {"hidden_size": None, "n_embed": 36, "n_head": None, "num_attention_heads": 12, "n_inner": None}),
+        ("falcon", {"num_kv_heads": 7, "rope_parameters": None}),
+        ("falcon-grouped", {"num_ln_in_parallel_attn": None}),
         ("falcon-mamba", {"expand": 16}),  # As in falcon-mamba-7b, where intermediate_size wins.
         ("mamba", {"time_step_rank": "auto", "d_model": 1, "ssm_cfg": {}}),
         ("mamba2", {"time_step_limit": [0.0, float("inf")], "norm_before_gate": True}),
@@ -154,6 +222,41 @@ def test_configs_as_older_versions_wrote_them(tmp_path, fixture, changes):
     model = copy_of(fixture, tmp_path)
     edit_json(model / "config.json", **changes)
     assert_matches(fixture, model=model)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "renames"),
+    [
+        ("opt", {"model.decoder.": "decoder."}),
+        ("opt-post-norm", {"model.decoder.embed_tokens.": "lm_head."}),
+        ("bloom", {"transformer.": ""}),
+        ("gemma3", {"language_model.model.": "model.language_model.", "vision_tower.": "model.vision_tower."}),
+        ("mistral3", {"language_model.model.": "model.language_model.", "language_model.lm_head": "lm_head",
+                      "multi_modal_projector.": "model.multi_modal_projector."}),
+    ],
+)
+def test_tensors_under_their_other_published_names(tmp_path, fixture, renames):
+    model = copy_of(fixture, tmp_path)
+    header, data = split_safetensors(model / "model.safetensors")
+    for old, new in renames.items():
+        names = [name for name in header if name.startswith(old)]
+        assert names
+        header.update({new + name.removeprefix(old): header.pop(name) for name in names})
+    join_safetensors(model / "model.safetensors", header, data)
+    assert_matches(fixture, model=model)
+
+
+@pytest.mark.parametrize("place", ["text_config", "config.json", "generation_config.json"])
+def test_a_wrappers_end_tokens_count_wherever_they_stand(tmp_path, place):
+    model = copy_of("gemma3", tmp_path)
+    (model / "generation_config.json").write_text("{}")
+    if place == "text_config":
+        text = json.loads((model / "config.json").read_text())["text_config"]
+        edit_json(model / "config.json", text_config={**text, "eos_token_id": [1, 5]})
+    else:
+        edit_json(model / place, eos_token_id=[1, 5])
+    results = generate(model, [{"prompt": [9], "logit_bias": {token: 100}, "max_tokens": 2} for token in (0, 1, 5)])
+    assert [result["choices"][0]["finish_reason"] for result in results] == ["length", "stop", "stop"]
 
 
 def test_original_mamba2_config_pads_the_vocabulary(tmp_path):

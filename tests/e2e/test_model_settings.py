@@ -27,7 +27,7 @@ def scatter_rotary_settings(rng, model):
     neox = config["model_type"] == "gpt_neox"
     del config["rope_parameters"]
     for key in ("rope_parameters", "rope_scaling"):
-        kind = rng.choice(["absent", None, "empty", "default", "linear", "llama3"])
+        kind = rng.choice(["absent", None, "empty", "default", "linear", "llama3", "yarn"])
         if kind == "absent":
             continue
         config[key] = kind and {}
@@ -37,7 +37,7 @@ def scatter_rotary_settings(rng, model):
                 config[key]["rope_theta"] = rng.choice([50, 700.0])
             if neox and rng.random() < 0.5:
                 config[key]["partial_rotary_factor"] = 0.75
-        if kind in ("linear", "llama3"):
+        if kind in ("linear", "llama3", "yarn"):
             config[key]["factor"] = rng.choice([2, 8.0])
         if kind == "llama3":
             config[key].update(low_freq_factor=1.0, high_freq_factor=4.0)
@@ -195,3 +195,10 @@ def test_the_default_types_are_logged_and_naming_them_changes_nothing(fixture, s
     logged = f"weights: {FIXTURES / fixture}, {types}\n"
     assert logged in default.stderr and logged in named.stderr
     assert default.stdout == named.stdout
+
+
+def test_gemma_runs_in_bf16_however_it_is_stored(tmp_path):
+    model = copy_of("gemma2", tmp_path)
+    write_tensors(model, read_tensors("gemma2"))
+    done = run("lockstep", "generate", "--model", model, "--device", "cpu", "--input", "-", stdin=json.dumps(SCORE[0]))
+    assert "stored as fp32; run as bf16, quantization none, cache bf16" in done.stderr

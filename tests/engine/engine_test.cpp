@@ -16,6 +16,7 @@ namespace {
 constexpr int32_t kVocab = 7;
 constexpr int32_t kEndToken = 0;
 constexpr int64_t kLongest = 96;
+constexpr uint64_t kLongMark = 1U << 20;  // Added to all that a long sequence caches.
 
 uint64_t mix(uint64_t state, uint64_t value) {
   state = (state + value + 1) * 0x9e3779b97f4a7c15U;
@@ -89,10 +90,31 @@ class ToyRunner final : public StepRunner {
     std::set<int32_t> slots;
     for (const Run& run : batch.runs) {
       RC_ASSERT(run.length > 0 && (!has(CacheKind::Slots) || slots.insert(run.slot).second));
-      for (int32_t p = run.position; has(CacheKind::Pages) && p < run.position + run.length; ++p) {
-        RC_ASSERT(std::ranges::count(batch.pages, batch.pages.at(run.first_page + p / kPageTokens)) == 1);
-      }
     }
+    for (const CacheKind kind : {CacheKind::Pages, CacheKind::Window}) {
+      if (has(kind)) check_that_written_pages_have_one_reader(batch, kind);
+    }
+  }
+
+  int32_t first_seen(CacheKind kind, int32_t position) const {
+    return kind == CacheKind::Window ? std::max(0, position + 1 - options_.cache.window) : 0;
+  }
+
+  static int32_t page_of(const Batch& batch, const Run& run, CacheKind kind, int32_t position) {
+    return batch.pages.at((kind == CacheKind::Window ? run.first_window_page : run.first_page) +
+                          position / kPageTokens);
+  }
+
+  void check_that_written_pages_have_one_reader(const Batch& batch, CacheKind kind) const {
+    std::multiset<int32_t> read;
+    std::set<int32_t> written;
+    for (const Run& run : batch.runs) {
+      const int32_t end = run.position + run.length;
+      for (int32_t p = first_seen(kind, run.position) / kPageTokens * kPageTokens; p < end; p += kPageTokens)
+        read.insert(page_of(batch, run, kind, p));
+      for (int32_t p = run.position; p < end; ++p) written.insert(page_of(batch, run, kind, p));
+    }
+    for (const int32_t page : written) RC_ASSERT(read.count(page) == 1U);
   }
 
   // Each group by itself gives the hash of the sequence so far, so in a hybrid the two must agree.
@@ -105,16 +127,28 @@ class ToyRunner final : public StepRunner {
       uint64_t& state = blocks_[CacheKind::Slots].at(run.slot)[0];
       hashes.insert(state = mix(position == 0 ? 0 : state, token));
     }
+    const uint64_t mark = run.is_long != 0 ? kLongMark : 0;
+    const auto cell = [&](CacheKind kind, int32_t p) -> uint64_t& {
+      return blocks_[kind].at(page_of(batch, run, kind, p))[p % kPageTokens];
+    };
     if (has(CacheKind::Pages)) {
-      const auto cell = [&](int32_t p) -> uint64_t& {
-        return blocks_[CacheKind::Pages].at(
-            batch.pages.at(run.first_page + p / kPageTokens))[p % kPageTokens];
-      };
-      cell(position) = token;
+      cell(CacheKind::Pages, position) = token + mark;
       uint64_t state = 0;
-      for (int32_t p = 0; p <= position; ++p) state = mix(state, cell(p));
+      for (int32_t p = 0; p <= position; ++p) state = mix(state, cell(CacheKind::Pages, p) - mark);
       hashes.insert(state);
     }
+    if (has(CacheKind::Window)) {
+      // A cell holds the hash up to its token, and each in the window must follow from the one before.
+      const auto hash_at = [&](int32_t p) { return p < 0 ? 0 : cell(CacheKind::Window, p) - mark; };
+      cell(CacheKind::Window, position) = mix(hash_at(position - 1), token) + mark;
+      for (int32_t p = first_seen(CacheKind::Window, position) + 1; p < position; ++p) {
+        bool follows = false;
+        for (int32_t some = 0; some < kVocab; ++some) follows |= hash_at(p) == mix(hash_at(p - 1), some);
+        RC_ASSERT(follows);
+      }
+      hashes.insert(hash_at(position));
+    }
+    if (options_.short_length > 0 && position >= options_.short_length) RC_ASSERT(run.is_long == 1);
     RC_ASSERT(hashes.size() == 1U);
     return *hashes.begin();
   }
@@ -152,18 +186,20 @@ struct Rig {
                nullptr) {}
 };
 
-enum class Toy { Attention, Recurrent, Hybrid };
+enum class Toy { Attention, Recurrent, Hybrid, Window, Alternating };
 
-CacheOptions caches_of(Toy toy, GroupSize pages, GroupSize slots, bool prefix_reuse) {
-  CacheOptions cache{.prefix_reuse = prefix_reuse};
-  if (toy != Toy::Recurrent) cache.groups[CacheKind::Pages] = pages;
-  if (toy != Toy::Attention) cache.groups[CacheKind::Slots] = slots;
+CacheOptions caches_of(Toy toy, GroupSize pages, GroupSize window_pages, GroupSize slots, bool prefix_reuse,
+                       int32_t window) {
+  CacheOptions cache{.prefix_reuse = prefix_reuse, .window = window};
+  if (toy != Toy::Recurrent && toy != Toy::Window) cache.groups[CacheKind::Pages] = pages;
+  if (toy == Toy::Window || toy == Toy::Alternating) cache.groups[CacheKind::Window] = window_pages;
+  if (toy == Toy::Recurrent || toy == Toy::Hybrid) cache.groups[CacheKind::Slots] = slots;
   return cache;
 }
 
 SchedulerOptions roomy(Toy toy, int64_t batch = 16) {
   return {.limits = {64, batch, 64, 128, 1 << 20, 1 << 20},
-          .cache = caches_of(toy, {1024, 64}, {1024, 64}, true)};
+          .cache = caches_of(toy, {1024, 64}, {1024, 64}, {1024, 64}, true, 20)};
 }
 
 // What a request without beams must give, worked out with no cache.
@@ -219,7 +255,13 @@ class RandomJob {
     const GroupSize few_pages{between(pages, 4 * pages), between(0, 8)};
     const GroupSize few_slots{batch + between(1, 4), between(0, 4)};
     const bool prefix_reuse = between(0, 3) > 0;
-    options.cache = caches_of(static_cast<Toy>(between(0, 2)), few_pages, few_slots, prefix_reuse);
+    const int32_t window = between(2, 50);
+    const auto least = static_cast<int32_t>(window_pages(window));
+    const GroupSize few_window_pages{between(least, 4 * least), between(0, 8)};
+    const auto toy = static_cast<Toy>(between(0, 4));
+    options.cache = caches_of(toy, few_pages, few_window_pages, few_slots, prefix_reuse, window);
+    if (toy == Toy::Alternating) options.limits.page_entries += pages;
+    if (between(0, 2) == 0) options.short_length = between(1, 70);
     options.fixed_batches = between(0, 7) == 0;
     return options;
   }
@@ -295,6 +337,31 @@ TEST(Scheduler, StarvesNoLongRequestUnderAnEndlessStreamOfShortOnes) {
     while (rig.engine.wants_requests()) rig.engine.submit(brief, [](const Result&) {});
   }
   EXPECT_TRUE(answered);
+}
+
+TEST(Scheduler, HoldsOnlyAWindowAndAStepOfALongSequence) {
+  const SchedulerOptions options = roomy(Toy::Window);
+  Rig rig(options);
+  const Request request{Tokens(3000, 1), {.max_tokens = 200, .ignore_eos = true}};
+  std::vector<Tokens> found;
+  rig.engine.submit(request, [&](const Result& result) { found = tokens_of(result); });
+  int64_t most = 0;
+  for (; !rig.engine.idle(); rig.engine.step())
+    most = std::max<int64_t>(most, rig.engine.cache_blocks_in_use());
+  EXPECT_EQ(found, expected_samples(request));
+  EXPECT_EQ(most,
+            2 + options.limits.rows / kPageTokens);  // A run begins a page, and sees 19 tokens before it.
+}
+
+TEST(Scheduler, ComputesASequenceAgainOnceWhenItTurnsLong) {
+  SchedulerOptions options = roomy(Toy::Attention);
+  options.short_length = 40;
+  // The last token of an output does not run, so 31 + 10 tokens stay short.
+  for (const auto& [prompt, again] : {std::pair{31, 0}, {32, 40}, {40, 40}, {41, 0}}) {
+    Rig rig(options);
+    rig.engine.generate({{Tokens(prompt, 1), {.max_tokens = 10, .ignore_eos = true}}});
+    EXPECT_EQ(rig.engine.stats().computed_tokens, prompt + 9 + again) << prompt;
+  }
 }
 
 TEST(Engine, SamplesNothingFromAStepThatRanPastASamplesEnd) {
@@ -382,7 +449,9 @@ TEST_P(AnyModel, GivesAFinishedRowsPlaceAwayAtOnce) {
   EXPECT_EQ(rig.engine.stats().steps, 30);
 }
 
-INSTANTIATE_TEST_SUITE_P(Scheduler, AnyModel, testing::Values(Toy::Attention, Toy::Recurrent, Toy::Hybrid));
+INSTANTIATE_TEST_SUITE_P(Scheduler, AnyModel,
+                         testing::Values(Toy::Attention, Toy::Recurrent, Toy::Hybrid, Toy::Window,
+                                         Toy::Alternating));
 
 }  // namespace
 }  // namespace lockstep

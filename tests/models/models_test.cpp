@@ -77,8 +77,9 @@ class Reslicing : public testing::Test {
 };
 
 TEST_F(Reslicing, FromNToMRanksGivesTheFilesOfConvertingForM) {
-  for (const char* name : {"gptj-ft", "codegen", "gpt2", "gpt-neox", "llama3-bin", "llama-head48",
-                           "falcon-mamba", "mamba2", "mamba2-grouped"}) {
+  for (const char* name :
+       {"gptj-ft", "codegen", "gpt2", "gpt-neox", "llama3-bin", "llama-head48", "falcon-mamba", "mamba2",
+        "mamba2-grouped", "phi3", "gemma3", "opt-post-norm", "falcon", "falcon-grouped"}) {
     const StoredModel original = open_stored_model(fixture(name), {});
     for (int trial = 0; trial < 3; ++trial) {
       const int n = rank_count_for(original);
@@ -123,7 +124,8 @@ TEST(Presets, HaveThePublishedParameterCounts) {
   const std::pair<const char*, int64_t> published[] = {
       {"gptj-6b", 6'050'882'784},    {"mamba-130m", 129'135'360},    {"mamba-1.4b", 1'372'178'432},
       {"mamba-2.8b", 2'768'345'600}, {"mamba2-2.7b", 2'702'599'680}, {"llama2-7b", 6'738'415'616},
-      {"smollm2-135m", 134'515'008}};
+      {"smollm2-135m", 134'515'008}, {"llama3-8b", 8'030'261'248},   {"qwen3-0.6b", 596'049'920},
+      {"gemma3-1b", 999'885'952}};
   for (const auto& [name, parameters] : published)
     EXPECT_EQ(open_preset(name, 0)->info().parameters, parameters) << name;
   EXPECT_EQ(open_preset("gptj-6b", 27)->info().parameters, 6'050'882'784 - 201'355'264);
@@ -154,7 +156,8 @@ TEST(Layers, UseFewProductsAndAllReducesAndSkipAnUnwantedHead) {
     const char* preset;
     int products;
     int all_reduces;
-  } layers[] = {{"gptj-6b", 2, 1}, {"llama2-7b", 4, 2}, {"mamba-130m", 3, 2}, {"mamba2-2.7b", 2, 1}};
+  } layers[] = {{"gptj-6b", 2, 1},   {"llama2-7b", 4, 2},  {"qwen3-0.6b", 4, 2},
+                {"gemma3-1b", 4, 2}, {"mamba-130m", 3, 2}, {"mamba2-2.7b", 2, 1}};
   for (const auto& [preset, products, all_reduces] : layers) {
     Builder::Arenas measuring;
     Builder builder(nullptr, {.rank = 1, .ranks = 2}, measuring);

@@ -9,11 +9,14 @@ namespace lockstep::test {
 namespace {
 
 constexpr float kEpsilon = 0.01F;  // Large enough that leaving it out shows.
+constexpr float kCap = 1.5F;
 
 double activate(Activation activation, double x) {
   switch (activation) {
     case Activation::None: return x;
+    case Activation::SoftCap: return kCap * std::tanh(x / kCap);
     case Activation::GeluTanh:
+    case Activation::GeluTanhGate:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::GeluErf: return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::Relu: return std::max(x, 0.0);
@@ -93,14 +96,16 @@ Expected finish_linear(const Expected& product, const Values& bias, const Linear
   for (int64_t r = 0; r < out.value.rows; ++r) {
     for (int64_t n = 0; n < spec.outputs; ++n) {
       const double x = product.value(r, n) + (spec.bias ? bias(0, n) : 0);
-      const bool gated = spec.activation == Activation::SiluGate;
+      const bool gated = is_gate(spec.activation);
       const bool activated = gated ? n % 2 == 0 : n >= spec.activation_from;
       out.value(r, n) = activated ? activate(spec.activation, x) : x;
       // No activation is steeper than 1.2.
       out.slack(r, n) = 1.2 * product.slack(r, n) + (2 * rounding + kFp32Noise) * std::abs(x);
+      // The cap is taken as the difference of two numbers of its size.
+      if (spec.activation == Activation::SoftCap) out.slack(r, n) += kFp32Noise * kCap;
     }
   }
-  if (spec.activation != Activation::SiluGate) return out;
+  if (!is_gate(spec.activation)) return out;
   Expected gated(out.value.rows, spec.outputs / 2);
   for (size_t i = 0; i < gated.value.data.size(); ++i) {
     const double gate = out.value.data[2 * i];
@@ -179,7 +184,8 @@ Problem linear_problem(const Target& target, const Lengths& lengths, const Linea
                            .bias = stage.rig.floats(bias),
                            .activation = spec.activation,
                            .activation_from = spec.activation_from,
-                           .reduce = spec.reduce};
+                           .reduce = spec.reduce,
+                           .cap = kCap};
     return [fixed](Ops& ops, const Step&, const std::vector<Matrix>& m) {
       LinearArgs args = fixed;
       args.in = m[0];
@@ -232,14 +238,18 @@ Problem add_norm_problem(const Target& target, const Lengths& lengths, const Add
       out.value(r, c) = normed + (spec.biases ? norm_bias(0, c) : 0);
       out.slack(r, c) =
           (sum.slack(r, c) + sum_noise * (std::abs(mean) + deviation)) / deviation * weight(0, c) +
-          sum_noise * std::abs(normed) + roundoff(target.activations()) * std::abs(out.value(r, c));
+          sum_noise * std::abs(normed);
     }
   }
+  if (spec.no_norm) out = sum;
+  if (spec.replaces_residual) sum = out;
+  const DType out_dtype = spec.fp32_out ? DType::F32 : target.activations();
+  for (size_t i = 0; i < out.value.data.size(); ++i)
+    out.slack.data[i] += roundoff(out_dtype) * std::abs(out.value.data[i]);
 
   Problem problem{.lengths = lengths};
-  problem.operands = {{"delta", delta_dtype, delta},
-                      {"residual", DType::F32, residual, sum},
-                      output("out", target.activations(), out)};
+  problem.operands = {
+      {"delta", delta_dtype, delta}, {"residual", DType::F32, residual, sum}, output("out", out_dtype, out)};
   problem.set_up = [=](Stage& stage) -> Apply {
     const AddNormArgs fixed{.bias = stage.rig.floats(bias),
                             .deferred_width = spec.deferred_width,
@@ -247,9 +257,10 @@ Problem add_norm_problem(const Target& target, const Lengths& lengths, const Add
                             .first = spec.first,
                             .kind = spec.kind,
                             .epsilon = kEpsilon,
-                            .weight = stage.rig.floats(weight),
+                            .weight = spec.no_norm ? nullptr : stage.rig.floats(weight),
                             .norm_bias = stage.rig.floats(norm_bias),
-                            .multiplier = spec.multiplier};
+                            .multiplier = spec.multiplier,
+                            .replaces_residual = spec.replaces_residual};
     return [fixed, width](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
       AddNormArgs args = fixed;
       args.delta = m[0].columns(0, width);

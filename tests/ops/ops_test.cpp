@@ -76,7 +76,7 @@ TEST_P(Linear, LosesNoInputsThatSplitsLeaveOver) {
 
 TEST_P(Linear, AppliesEachActivationFromTheGivenColumn) {
   for (const Activation activation :
-       {Activation::GeluTanh, Activation::GeluErf, Activation::Relu, Activation::Silu}) {
+       {Activation::GeluTanh, Activation::GeluErf, Activation::Relu, Activation::Silu, Activation::SoftCap}) {
     for (const int64_t from : {0, 21, 32}) {
       const LinearSpec spec{
           .outputs = 80, .inputs = 48, .bias = from != 32, .activation = activation, .activation_from = from};
@@ -86,12 +86,22 @@ TEST_P(Linear, AppliesEachActivationFromTheGivenColumn) {
   }
 }
 
+TEST_P(Linear, CapsLogitsInFp32) {
+  for (const int64_t outputs : {101, 128}) {
+    EXPECT_EQ(
+        linear_faults(
+            target, {.outputs = outputs, .inputs = 40, .activation = Activation::SoftCap, .fp32_out = true}),
+        "");
+  }
+}
+
 TEST_P(Linear, GatesPairsOfWeightRows) {
   for (const int64_t outputs : {2, 42, 288}) {
     for (const Layout layout : kLayouts) {
-      const LinearSpec spec{
-          .outputs = outputs, .inputs = 40, .bias = outputs == 42, .activation = Activation::SiluGate};
-      EXPECT_EQ(linear_faults(target, spec, layout), "") << outputs;
+      for (const Activation gate : {Activation::SiluGate, Activation::GeluTanhGate}) {
+        const LinearSpec spec{.outputs = outputs, .inputs = 40, .bias = outputs == 42, .activation = gate};
+        EXPECT_EQ(linear_faults(target, spec, layout), "") << outputs << ", gate " << static_cast<int>(gate);
+      }
     }
   }
 }
@@ -227,7 +237,11 @@ TEST_P(Norm, HonoursEachOption) {
                                   {.width = 48, .kind = NormKind::Rms, .deferred_width = 96},
                                   {.width = 21, .biases = true, .deferred_width = 40},
                                   {.width = 48, .biases = true, .positions = true, .multiplier = 0.22F},
-                                  {.width = 21, .biases = true, .deferred_width = 40, .multiplier = 3}}) {
+                                  {.width = 21, .biases = true, .deferred_width = 40, .multiplier = 3},
+                                  {.width = 21, .biases = true, .first = true, .fp32_out = true},
+                                  {.width = 21, .biases = true, .positions = true, .no_norm = true},
+                                  {.width = 48, .first = true, .no_norm = true, .replaces_residual = true},
+                                  {.width = 4203, .biases = true, .replaces_residual = true}}) {
     EXPECT_EQ(faults(target, add_norm_problem(target, {7, 1, 5}, spec)), "") << "case " << index++;
   }
 }
@@ -259,6 +273,9 @@ TEST_P(Attention, HandlesEachHeadSize) {
                                     {2, 1, 64, 64, RotaryPairs::Halves},
                                     {2, 2, 80, 20, RotaryPairs::Halves},
                                     {1, 1, 87, 86},
+                                    {2, 1, 40, 40},
+                                    {2, 2, 96, 96, RotaryPairs::Halves},
+                                    {1, 1, 136, 8},
                                     {2, 1, 128, 0},
                                     {1, 1, 256, 64}}) {
     EXPECT_EQ(faults(target, attention_problem(target, {70, 1, 19}, spec)), "") << spec.head_dim;
@@ -304,10 +321,39 @@ TEST_P(Attention, ReadsPagesThatRunsShare) {
   EXPECT_EQ(faults(target, attention_problem(target, {40, 34, 53}, spec), {schedule}), "");
 }
 
+TEST_P(Attention, SeesOnlyTheWindow) {
+  const Lengths lengths = {150, 1, 37};
+  for (const int64_t window : {1, 2, 3, 16, 17, 70}) {
+    for (const auto& [heads, head_dim] : {std::pair{1, 64}, {3, 12}}) {
+      const Problem problem = attention_problem(
+          target, lengths,
+          {.heads = heads, .kv_heads = 1, .head_dim = head_dim, .rotary_dim = 8, .window = window});
+      for (const Schedule& schedule : {as_served(lengths), in_chunks(lengths, {33, 1, 80, 1, 2})})
+        EXPECT_EQ(faults(target, problem, {schedule}), "")
+            << "window " << window << ", head size " << head_dim;
+    }
+  }
+}
+
+TEST_P(Attention, CapsAndBiasesScoresAndRotatesLongSequencesOtherwise) {
+  for (const int64_t head_dim : {12, 64}) {
+    int index = 0;
+    for (AttentionSpec spec : {AttentionSpec{.heads = 2, .kv_heads = 1, .score_cap = 1.5F},
+                               {.heads = 2, .kv_heads = 2, .key_bias = true},
+                               {.heads = 10, .kv_heads = 1, .key_bias = true},
+                               {.heads = 2, .kv_heads = 1, .rotary_dim = 8, .long_table = true},
+                               {.heads = 6, .kv_heads = 2, .window = 21, .score_cap = 2, .key_bias = true}}) {
+      spec.head_dim = head_dim;
+      EXPECT_EQ(faults(target, attention_problem(target, {70, 19, 1}, spec)), "")
+          << "case " << index++ << ", head size " << head_dim;
+    }
+  }
+}
+
 TEST_P(Attention, StoresEachKvType) {
   for (const KvType kv_type : {KvType::F32, KvType::F16, KvType::BF16, KvType::Fp8}) {
     if (!target.supports(kv_type)) continue;
-    for (const int64_t head_dim : {20, 64}) {
+    for (const int64_t head_dim : {20, 64, 96}) {
       const AttentionSpec spec{2, 1, head_dim, 16, RotaryPairs::Halves, kv_type};
       EXPECT_EQ(faults(target, attention_problem(target, {37, 5}, spec), {}, {.kv_type = kv_type}), "")
           << "type " << static_cast<int>(kv_type) << ", head size " << head_dim;

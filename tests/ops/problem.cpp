@@ -91,12 +91,14 @@ Plan make_plan(const Problem& problem, const Schedule& schedule) {
     auto& [batch, rows] = plan.steps.emplace_back();
     for (size_t s = 0; s < lengths.size(); ++s) {
       if (counts[s] == 0) continue;
-      batch.runs.push_back({static_cast<int32_t>(rows.size()), counts[s], done[s], slots[s],
-                            static_cast<int32_t>(batch.pages.size())});
+      const auto listed = static_cast<int32_t>(batch.pages.size());
+      const auto unseen = static_cast<int32_t>(first_visible(done[s], problem.window) / kPageTokens);
+      batch.runs.push_back({static_cast<int32_t>(rows.size()), counts[s], done[s], slots[s], listed,
+                            problem.window > 0 ? listed - unseen : 0, is_long(s) ? 1 : 0});
       for (int t = 0; t < counts[s]; ++t) rows.push_back(plan.first_rows[s] + done[s]++);
       batch.output_rows.push_back(static_cast<int32_t>(rows.size()) - 1);
       if (problem.workload.head_dim == 0) continue;
-      batch.pages.insert(batch.pages.end(), pages[s].begin(),
+      batch.pages.insert(batch.pages.end(), pages[s].begin() + unseen,
                          pages[s].begin() + ceil_div(done[s], kPageTokens));
     }
     for (const int64_t row : rows) batch.tokens.push_back(problem.tokens.empty() ? 0 : problem.tokens[row]);

@@ -9,6 +9,8 @@ namespace lockstep::test {
 using Lengths = std::vector<int>;
 int64_t total(const Lengths& lengths);
 std::vector<int> positions_of(const Lengths& lengths);
+// Which sequences' runs are Run::is_long.
+inline bool is_long(size_t sequence) { return sequence % 2 == 1; }
 
 // A matrix with a row for each token.
 struct Operand {
@@ -34,6 +36,7 @@ struct Problem {
   Workload workload;            // The limits are filled in later.
   std::vector<int32_t> tokens;  // May be empty.
   int shared_prefix = 0;        // Later sequences take this many tokens from the first one's pages.
+  int64_t window = 0;           // Runs list only the pages that it lets them see.
   std::vector<Operand> operands;
   std::function<Apply(Stage&)> set_up;
 };

@@ -44,6 +44,9 @@ struct AddNormSpec {
   int64_t deferred_width = 0;
   double mean = 0;  // Of the residual.
   float multiplier = 1;
+  bool fp32_out = false;
+  bool no_norm = false;
+  bool replaces_residual = false;
 };
 Problem add_norm_problem(const Target& target, const Lengths& lengths, const AddNormSpec& spec);
 
@@ -65,6 +68,10 @@ struct AttentionSpec {
   std::optional<KvType> kv_type;  // As the back end was made with.
   double sharpness = 4;           // The scale is this over sqrt(head_dim).
   int shared_prefix = 0;
+  int64_t window = 0;
+  float score_cap = 0;
+  bool key_bias = false;
+  bool long_table = false;  // The long sequences rotate otherwise.
 };
 Problem attention_problem(const Target& target, const Lengths& lengths, const AttentionSpec& spec);
 

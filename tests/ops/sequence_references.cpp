@@ -11,11 +11,11 @@ double silu(double x) { return x / (1 + std::exp(-x)); }
 double softplus(double x) { return x > 40 ? x : std::log1p(std::exp(x)); }
 double square(double x) { return x * x; }
 
-Values rotary_table(int64_t positions, int64_t rotary_dim) {
+Values rotary_table(int64_t positions, int64_t rotary_dim, double base) {
   Values table(positions, rotary_dim);
   for (int64_t p = 0; p < positions; ++p) {
     for (int64_t i = 0; i < rotary_dim; i += 2) {
-      const double angle = static_cast<double>(p) * std::pow(100.0, -static_cast<double>(i) / rotary_dim);
+      const double angle = static_cast<double>(p) * std::pow(base, -static_cast<double>(i) / rotary_dim);
       table(p, i) = round_to(DType::F32, std::cos(angle));
       table(p, i + 1) = round_to(DType::F32, std::sin(angle));
     }
@@ -23,15 +23,16 @@ Values rotary_table(int64_t positions, int64_t rotary_dim) {
   return table;
 }
 
-Values rotated(Values x, const std::vector<int>& positions, const Values& table, const AttentionSpec& spec) {
+// `turns` has each row's cosines and sines.
+Values rotated(Values x, const Values& turns, const AttentionSpec& spec) {
   const bool adjacent = spec.pairs == RotaryPairs::Adjacent;
   for (int64_t r = 0; r < x.rows; ++r) {
     for (int64_t head = 0; head < x.cols; head += spec.head_dim) {
       for (int64_t i = 0; i < spec.rotary_dim / 2; ++i) {
         double& first = x(r, head + (adjacent ? 2 * i : i));
         double& second = x(r, head + (adjacent ? 2 * i + 1 : i + spec.rotary_dim / 2));
-        const double cos = table(positions[r], 2 * i);
-        const double sin = table(positions[r], 2 * i + 1);
+        const double cos = turns(r, 2 * i);
+        const double sin = turns(r, 2 * i + 1);
         const double new_first = first * cos - second * sin;
         second = first * sin + second * cos;
         first = new_first;
@@ -44,12 +45,13 @@ Values rotated(Values x, const std::vector<int>& positions, const Values& table,
 // Queries, keys, probabilities and values may each be rounded by `rounding`. Those errors are independent,
 // so they add as squares.
 Expected attend(const Values& q, const Values& k, const Values& v, const std::vector<int>& positions,
-                const AttentionSpec& spec, double scale, double rounding) {
+                const Values& key_bias, const AttentionSpec& spec, double scale, double rounding) {
   Expected out(q.rows, q.cols);
   const int64_t dim = spec.head_dim;
   for (int64_t r = 0; r < q.rows; ++r) {
-    const int64_t seen = positions[r] + 1;
-    const int64_t first = r - positions[r];
+    const int64_t seen =
+        spec.window > 0 ? std::min<int64_t>(positions[r] + 1, spec.window) : positions[r] + 1;
+    const int64_t first = r + 1 - seen;
     const double noise = rounding + kFp32Noise + roundoff(DType::F32) * std::sqrt(dim + seen);
     for (int64_t h = 0; h < spec.heads; ++h) {
       const int64_t kv = h / (spec.heads / spec.kv_heads) * dim;
@@ -61,6 +63,8 @@ Expected attend(const Values& q, const Values& k, const Values& v, const std::ve
           weights[t] += term;
           score_squares[t] += term * term;
         }
+        if (spec.score_cap > 0) weights[t] = spec.score_cap * std::tanh(weights[t] / spec.score_cap);
+        if (spec.key_bias) weights[t] += key_bias(h, positions[first + t]);
       }
       const double largest = std::ranges::max(weights);
       double sum = 0;
@@ -143,24 +147,37 @@ Problem attention_problem(const Target& target, const Lengths& lengths, const At
   const Values q = draw(spec.heads);
   const Values k = draw(spec.kv_heads);
   const Values v = draw(spec.kv_heads);
-  const Values table = rotary_table(std::ranges::max(lengths), spec.rotary_dim);
+  const Values table = rotary_table(std::ranges::max(lengths), spec.rotary_dim, 100);
+  const Values long_table = rotary_table(spec.long_table ? table.rows : 0, spec.rotary_dim, 7);
+  Values turns(rows, spec.rotary_dim);
+  for (int64_t r = 0, sequence = -1; r < rows && spec.rotary_dim > 0; ++r) {
+    if (positions[r] == 0) ++sequence;
+    turns.copy_row(r, spec.long_table && is_long(sequence) ? long_table : table, positions[r]);
+  }
+  // Far from zero, as ALiBi's are late in a sequence.
+  const Values key_bias = random.values(spec.key_bias ? spec.heads : 0, table.rows, 1000, 1004);
   const auto scale = static_cast<float>(spec.sharpness / std::sqrt(spec.head_dim));
   const double kv_roundoff = !spec.kv_type                 ? 0
                              : spec.kv_type == KvType::Fp8 ? kFp8Roundoff
                                                            : roundoff(static_cast<DType>(*spec.kv_type));
-  const Expected out = attend(rotated(q, positions, table, spec), rotated(k, positions, table, spec), v,
-                              positions, spec, scale, std::max(kv_roundoff, roundoff(target.dtype)));
+  const Expected out = attend(rotated(q, turns, spec), rotated(k, turns, spec), v, positions, key_bias, spec,
+                              scale, std::max(kv_roundoff, roundoff(target.dtype)));
 
-  Problem problem{
-      .lengths = lengths, .workload = {.head_dim = spec.head_dim}, .shared_prefix = spec.shared_prefix};
+  Problem problem{.lengths = lengths,
+                  .workload = {.head_dim = spec.head_dim},
+                  .shared_prefix = spec.shared_prefix,
+                  .window = spec.window};
   const DType dtype = target.activations();
   problem.operands = {{"k", dtype, k, {}, true}, {"v", dtype, v, {}, true}, {"q", dtype, q, out}};
   problem.set_up = [=](Stage& stage) -> Apply {
     const float* angles = stage.rig.floats(table);
+    const float* long_angles = stage.rig.floats(long_table);
+    const float* biases = stage.rig.floats(key_bias);
     const CacheView cache = stage.pages(stage.rig->memory().page_bytes(spec.kv_heads, spec.head_dim));
     return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
-      ops.attention(step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale, spec.rotary_dim,
-                           spec.pairs, angles, cache});
+      ops.attention(
+          step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale, spec.rotary_dim,
+                 spec.pairs, angles, cache, long_angles, spec.window, spec.score_cap, biases, key_bias.cols});
     };
   };
   return problem;

@@ -20,6 +20,18 @@ NamedProblems one_of_each(const Target& target, const Lengths& lengths) {
   problems.emplace_back("group_norm", group_norm_problem(target, lengths, {60, 20}));
   problems.emplace_back("attention 64", attention_problem(target, lengths, {2, 1, 64, 32}));
   problems.emplace_back("attention 12", attention_problem(target, lengths, {2, 2, 12, 4}));
+  for (const int64_t window : {2, 19}) {
+    const AttentionSpec spec{.heads = 1,
+                             .kv_heads = 1,
+                             .head_dim = 40,
+                             .rotary_dim = 8,
+                             .window = window,
+                             .score_cap = 2,
+                             .key_bias = true,
+                             .long_table = true};
+    problems.emplace_back("attention with a window of " + std::to_string(window),
+                          attention_problem(target, lengths, spec));
+  }
   problems.emplace_back("conv", conv_problem(target, lengths, {20, 4}));
   problems.emplace_back("selective_scan", selective_scan_problem(target, lengths, {20, 16, 6}));
   problems.emplace_back("ssd_scan", ssd_scan_problem(target, lengths, {1, 64, 64, 1}));

@@ -23,7 +23,7 @@ void Target::select() const {
 }
 
 std::unique_ptr<Backend> Target::make(BackendOptions options) const {
-  options.dtype = options.stored_dtype = dtype;  // So that the cache has that type too.
+  options.dtype = options.native_dtype = dtype;  // So that the cache has that type too.
   return gpu() ? make_cuda_backend(options) : make_cpu_backend(options, cpu_path);
 }
 

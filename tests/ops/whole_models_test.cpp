@@ -13,7 +13,7 @@
 namespace lockstep::test {
 namespace {
 
-constexpr const char* kFixtures[] = {"llama-exact", "gptj", "gpt2", "mamba", "mamba2"};
+constexpr const char* kFixtures[] = {"llama-exact", "gptj", "gpt2", "gemma2", "qwen3", "mamba", "mamba2"};
 
 // A bundle has its fixtures beside it.
 std::filesystem::path fixture_folder(const char* name) {
@@ -32,7 +32,7 @@ Floats logits_of(Backend& backend, const ModelSource& source, Quantization quant
   backend.prepare(needs.workload);
   const std::unique_ptr<Model> model = source.load(backend, layout);
   const TrialSteps job =
-      make_trial_steps(layout.limits, source.info().caches[CacheKind::Pages], {0, source.info().vocab}, 3);
+      make_trial_steps(layout.limits, source.info().has_attention(), {0, source.info().vocab}, 3);
   TrialMemory memory(backend);
   const Caches caches = memory.caches(job.blocks, needs.block_bytes);
   Floats logits;

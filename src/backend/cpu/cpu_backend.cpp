@@ -19,13 +19,13 @@ namespace {
 // 16-bit weights halve the time of a decode step. Only what is stored as bf16 runs as bf16, since rounding to
 // its 8 bits changes most greedy texts.
 DType weight_type(const BackendOptions& options) {
-  return options.dtype.value_or(options.stored_dtype == DType::BF16 ? DType::BF16 : DType::F16);
+  return options.dtype.value_or(options.native_dtype == DType::BF16 ? DType::BF16 : DType::F16);
 }
 
 DType cache_type(const BackendOptions& options, DType dtype) {
   // A bf16 cache saves no time over fp16 and has 3 bits fewer, but a model stored as bf16 may need its range.
   if (!options.kv_type)
-    return dtype == DType::BF16 && options.stored_dtype != DType::BF16 ? DType::F16 : dtype;
+    return dtype == DType::BF16 && options.native_dtype != DType::BF16 ? DType::F16 : dtype;
   if (options.kv_type == KvType::Fp8)
     fail("an fp8 cache needs a GPU; on the CPU, --kv-dtype takes fp32, fp16 or bf16");
   return dtype_of(*options.kv_type);

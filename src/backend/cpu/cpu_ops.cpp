@@ -88,7 +88,8 @@ void CpuOps::attention(const Step& step, const AttentionArgs& args) {
   });
   int64_t pairs = 0;
   for (const Run& run : std::span(step.runs, step.run_count)) {
-    pairs += int64_t{run.length} * (run.position + run.length / 2 + kPageTokens);
+    const int64_t middle = run.position + run.length / 2;
+    pairs += run.length * (middle - first_visible(middle, args.window) + kPageTokens);
   }
   pool_.for_each(tasks, pairs * args.q.cols / 4, [&](int64_t task, int thread) {
     kernels_.attend(step, args, cache_type_, task / parts,

@@ -15,7 +15,7 @@ DeviceInfo describe(const BackendOptions& options, const Context& context) {
   const bool has_bf16 = context.queue().sm >= 80;
   // Both are as fast. fp16 is more exact, and its overflows are reported; a bf16 model may need the range.
   const DType dtype =
-      options.dtype.value_or(options.stored_dtype == DType::BF16 && has_bf16 ? DType::BF16 : DType::F16);
+      options.dtype.value_or(options.native_dtype == DType::BF16 && has_bf16 ? DType::BF16 : DType::F16);
   if (dtype == DType::BF16 && !has_bf16) {
     fail("bf16 needs sm_80 or later, but the kernels on {} are for sm_{}; use --dtype fp16 or fp32",
          context.gpu().description(), context.queue().sm);

@@ -145,7 +145,8 @@ void CudaOps::project(const LinearArgs& args, bool epilogue_may_wait) {
       return multiply_while_summing(args);
     }
     multiply(args.in, args.weight,
-             {args.bias, args.activation, args.activation_from, args.out, args.bias_from, epilogue_may_wait});
+             {args.bias, args.activation, args.activation_from, args.out, args.bias_from, args.cap,
+              epilogue_may_wait});
     if (sums) sum_over_ranks(context_.queue(), args.out);
   });
 }
@@ -182,7 +183,8 @@ void CudaOps::attention(const Step& step, const AttentionArgs& args) {
     if (params.tiled) attend_tiles(queue, params, current.tiles, current.tile_count);
     if (!params.tiled || current.has_single_tokens) {
       const bool splits = !info_.batch_invariant && use("splitting a sequence among blocks in attention");
-      attend_split(queue, params, splits ? ceil_div(positions_, kPositionsPerSplit) : 1,
+      const int64_t most_keys = positions_ - first_visible(positions_ - 1, args.window);
+      attend_split(queue, params, splits ? ceil_div(most_keys, kPositionsPerSplit) : 1,
                    attention_scratch_.get());
     }
   });

@@ -21,8 +21,7 @@ bool is_aligned(const Matrix& m) {
 }
 
 bool takes_sums_in_place(const Weights& weights, const Epilogue& epilogue) {
-  return epilogue.activation != Activation::SiluGate && weights.rows == weights.padded_rows &&
-         is_aligned(epilogue.out);
+  return !is_gate(epilogue.activation) && weights.rows == weights.padded_rows && is_aligned(epilogue.out);
 }
 
 // The part of an epilogue that changes sums which are already in place. It begins at a whole vector.
@@ -32,7 +31,8 @@ Epilogue without_plain_columns(const Epilogue& epilogue) {
   return {.bias = epilogue.bias == nullptr ? nullptr : epilogue.bias + plain,
           .activation = epilogue.activation,
           .activation_from = epilogue.activation_from - plain,
-          .out = epilogue.out.columns(plain, epilogue.out.cols - plain)};
+          .out = epilogue.out.columns(plain, epilogue.out.cols - plain),
+          .cap = epilogue.cap};
 }
 
 }  // namespace

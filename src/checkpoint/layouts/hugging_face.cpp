@@ -6,6 +6,7 @@
 #include "checkpoint/folder.h"
 #include "checkpoint/formats/safetensors.h"
 #include "checkpoint/formats/torch_file.h"
+#include "checkpoint/layouts/multimodal.h"
 #include "checkpoint/layouts/original_mamba.h"
 #include "core/error.h"
 #include "core/file.h"
@@ -90,7 +91,7 @@ std::vector<fs::path> hugging_face_weight_files(const fs::path& weights) {
 }
 
 Checkpoint open_hugging_face_config(const fs::path& folder) {
-  Checkpoint checkpoint{.config = JsonObject::read(folder / "config.json"), .folder = folder};
+  Checkpoint checkpoint{.config = text_config_of(JsonObject::read(folder / "config.json")), .folder = folder};
   if (!checkpoint.config.has("model_type") && checkpoint.config.has("d_model")) {
     checkpoint.config = translate_original_mamba(checkpoint.config);
     checkpoint.default_tokenizer = "EleutherAI/gpt-neox-20b";
@@ -113,7 +114,10 @@ Checkpoint open_hugging_face(const fs::path& folder) {
     checkpoint.config.refuse("transformers_weights", file_name);
   }
   checkpoint.files = hugging_face_weight_files(*weights);
-  checkpoint.tensors = read_tensors(*weights, checkpoint.files);
+  for (const auto& [name, tensor] : read_tensors(*weights, checkpoint.files)) {
+    if (const std::optional<std::string> text_name = text_name_of(name))
+      add_once(checkpoint.tensors, *text_name, tensor);
+  }
   // The original Mamba's name, which some of its conversions kept.
   rename_tensor(checkpoint.tensors, "backbone.embedding.weight", "backbone.embeddings.weight");
   // What transformers 5 calls GPT-NeoX's head.

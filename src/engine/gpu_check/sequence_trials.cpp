@@ -13,6 +13,7 @@ namespace {
 
 // Keys and values each lose up to 2^-4, and the keys' errors pass through an exponential.
 constexpr double kFp8CacheTolerance = 0x1p-2;
+constexpr int64_t kTrialWindow = 53;  // Also the length from which runs are long.
 
 // One back end's copy of an op call.
 class OpCopy {
@@ -98,6 +99,12 @@ class OpCopy {
     replace(a.k, Role::Input);
     replace(a.v, Role::Input);
     replace(a.rotary_table, limits_.positions * a.rotary_dim, -1, 1);
+    replace(a.long_rotary_table, limits_.positions * a.rotary_dim, -1, 1);
+    a.key_bias_stride = limits_.positions;
+    replace(a.key_bias, a.heads * a.key_bias_stride, -2, 2);
+    // A real window or cap would change nothing in so small a trial.
+    a.window = std::min(a.window, kTrialWindow);
+    a.score_cap = std::min(a.score_cap, 2.0F);
     // A larger scale would magnify the keys' rounding.
     a.scale = 1 / std::sqrt(static_cast<float>(a.head_dim));
     a.cache =
@@ -181,7 +188,7 @@ double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call) 
 
   const bool attends = std::holds_alternative<AttentionArgs>(call);
   // Three sequences are padded to four when they are replayed.
-  const TrialSteps steps = make_trial_steps(limits, attends, {0, workload.vocab}, 3);
+  const TrialSteps steps = make_trial_steps(limits, attends, {0, workload.vocab}, 3, kTrialWindow);
   OpCopy on_gpu(setting.gpu, call, limits, steps);
   OpCopy on_cpu(setting.cpu, call, limits, steps);
   Comparison comparison(std::max(tolerance_for(setting.gpu.info().dtype),

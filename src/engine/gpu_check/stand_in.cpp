@@ -13,7 +13,8 @@ StandIn::StandIn(Backend& gpu, const ModelSource& source, const ModelLayout& lay
   // With no other rank to add its share, any other token would embed as zeros.
   const Range own_tokens = split_evenly(source.info().vocab, layout.ranks, layout.rank);
   // Four sequences are not padded when they are replayed, so the same kernels run either way.
-  steps_ = make_trial_steps(layout.limits, needs.block_bytes[CacheKind::Pages] > 0, own_tokens, 4);
+  steps_ =
+      make_trial_steps(layout.limits, needs.workload.head_dim > 0, own_tokens, 4, source.info().short_length);
   model_ = source.load(gpu, layout);
   caches_ = memory_.caches(steps_.blocks, needs.block_bytes);
 }

@@ -18,8 +18,8 @@ using Lengths = std::vector<int64_t>;
 
 class Planner {
  public:
-  Planner(const StepLimits& limits, bool has_pages, Range tokens)
-      : limits_(limits), has_pages_(has_pages), tokens_(tokens) {}
+  Planner(const StepLimits& limits, bool has_pages, Range tokens, int64_t short_length)
+      : limits_(limits), has_pages_(has_pages), tokens_(tokens), short_length_(short_length) {}
 
   // Adds as many steps as the limits make it take.
   void add(Lengths wanted, bool replayable = false) {
@@ -40,6 +40,7 @@ class Planner {
 
   TrialSteps finish() {
     planned_.blocks[CacheKind::Slots] = static_cast<int32_t>(sequences_.size());
+    planned_.blocks[CacheKind::Window] = planned_.blocks[CacheKind::Pages];
     return std::move(planned_);
   }
 
@@ -51,8 +52,10 @@ class Planner {
 
   void add_run(Batch& batch, int32_t slot, int32_t length) {
     Sequence& sequence = sequences_[slot];
+    const auto first_page = static_cast<int32_t>(batch.pages.size());  // One list serves both groups.
+    const bool is_long = short_length_ > 0 && sequence.length + length > short_length_;
     batch.runs.push_back({static_cast<int32_t>(batch.tokens.size()), length, sequence.length, slot,
-                          static_cast<int32_t>(batch.pages.size())});
+                          first_page, first_page, is_long ? 1 : 0});
     for (int32_t i = 0; i < length; ++i)
       batch.tokens.push_back(static_cast<int32_t>(tokens_.begin + random_.below(tokens_.size())));
     batch.output_rows.push_back(static_cast<int32_t>(batch.tokens.size()) - 1);
@@ -65,6 +68,7 @@ class Planner {
   StepLimits limits_;
   bool has_pages_;
   Range tokens_;
+  int64_t short_length_;
   RandomValues random_{0};
   std::vector<Sequence> sequences_;
   TrialSteps planned_;
@@ -77,9 +81,10 @@ std::string TrialStep::description() const {
                      batch.tokens.size(), batch.runs.size());
 }
 
-TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range tokens, int few) {
+TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range tokens, int few,
+                            int64_t short_length) {
   const int64_t prompt = std::clamp<int64_t>((limits.positions - kDecodedTokens) / 2, 1, 70);
-  Planner planner(limits, has_pages, tokens);
+  Planner planner(limits, has_pages, tokens, short_length);
   Lengths prompts(few, std::min<int64_t>(prompt, 5));
   prompts[0] = prompt;
   planner.add(prompts);

@@ -27,7 +27,9 @@ struct TrialSteps {
   PerCache<int32_t> blocks;  // How many the steps use.
 };
 
-// The smaller batch has `few` sequences. Tokens are drawn from `tokens`.
-TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range tokens, int few);
+// The smaller batch has `few` sequences. Tokens are drawn from `tokens`. Runs that end past a `short_length`
+// above 0 are long.
+TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range tokens, int few,
+                            int64_t short_length = 0);
 
 }  // namespace lockstep

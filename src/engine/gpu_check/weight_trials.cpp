@@ -120,7 +120,7 @@ class LinearTrial {
   Floats multiply_on_cpu(Activation activation, bool biased) const {
     Backend& cpu = setting_.cpu;
     const MatrixShape shape{kWeightPeriod, call_.in.cols};
-    const int64_t cols = activation == Activation::SiluGate ? kWeightPeriod / 2 : kWeightPeriod;
+    const int64_t cols = is_gate(activation) ? kWeightPeriod / 2 : kWeightPeriod;
     cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .samples = 1},
                  .vocab = 1,
                  .gemms = {shape}});
@@ -131,7 +131,8 @@ class LinearTrial {
         .bias = biased && call_.bias != nullptr ? memory.floats(bias_) : nullptr,
         .activation = activation,
         .reduce = call_.reduce,
-        .out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective)};
+        .out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective),
+        .cap = call_.cap};
     memory.write(args.in, inputs_);
     cpu.executor().run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.ops().linear(args); });
     return memory.read(args.out);

@@ -10,10 +10,10 @@
 
 namespace lockstep {
 
-std::unique_ptr<Backend> open_device(World& world, const RunOptions& options, DType stored_dtype) {
+std::unique_ptr<Backend> open_device(World& world, const RunOptions& options, DType native_dtype) {
   const CoreShare cores = share_cores(world);
   BackendOptions wanted{.dtype = options.dtype,
-                        .stored_dtype = stored_dtype,
+                        .native_dtype = native_dtype,
                         .kv_type = options.kv_type,
                         .local_rank = world.local_rank(),
                         .threads = options.threads > 0 ? static_cast<int>(options.threads) : cores.threads,

@@ -5,19 +5,19 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/resource_limits.h"
+#include "engine/runtime/cache_sizes.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int64_t kLongestRecurrentSequence = 1 << 24;
-constexpr int64_t kShortestUsefulCache = 64;  // Tokens.
-constexpr int64_t kHybridPagedTokens = 256;   // The least for each batch slot, where there are both kinds.
+constexpr int64_t kHybridPagedTokens = 256;  // The least for each batch slot, where there are both kinds.
 constexpr int64_t kMostPageEntries = 1 << 18;
-constexpr int64_t kMostIdleTokens = 8192;
 
-StepLimits step_limits(const PlanQuestion& q, int64_t batch, int64_t rows) {
-  const int64_t positions = longest_sequence(q.source.info(), q.options);
-  const int64_t pages = q.source.info().caches[CacheKind::Pages] ? ceil_div(positions, kPageTokens) : 0;
+StepLimits step_limits(const PlanQuestion& q, int64_t positions, int64_t batch, int64_t rows) {
+  int64_t pages = 0;
+  for (const CacheKind kind : {CacheKind::Pages, CacheKind::Window})
+    pages += q.source.info().caches[kind] ? ceil_div(positions, kPageTokens) : 0;
   // Scoring a prompt takes a row of logits for each token, however small the batch.
   const int64_t outputs = std::min(rows, std::max<int64_t>(batch, 128));
   return {.rows = rows,
@@ -41,44 +41,22 @@ MemoryPlan plan_without_cache(const PlanQuestion& q, const StepLimits& limits, i
   plan.workspace_bytes = q.backend.workspace_bytes(plan.needs.workload);
   plan.max_length = limits.positions;
   plan.scheduler = {.limits = limits,
-                    .cache = {.prefix_reuse = q.options.prefix_reuse},
+                    .cache = {.prefix_reuse = q.options.prefix_reuse,
+                              .window = static_cast<int32_t>(q.source.info().window)},
                     .micro_batches = q.sizes.stages,
-                    .fixed_batches = q.options.fixed_batches};
+                    .fixed_batches = q.options.fixed_batches,
+                    .short_length = static_cast<int32_t>(q.source.info().short_length)};
   return plan;
-}
-
-// How many blocks a cache group must have, and how many it could use.
-struct Demand {
-  int64_t least = 0;
-  int64_t most = 0;
-  int64_t idle = 0;  // How many of `most` would only keep prefixes for reuse.
-};
-
-Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind) {
-  if (!q.source.info().caches[kind]) return {};
-  const int64_t reuse = q.options.prefix_reuse ? 1 : 0;
-  const int64_t batch = limits.runs;
-  if (kind == CacheKind::Slots) {
-    const int64_t idle = std::max<int64_t>(4, batch / 2);
-    return {batch + reuse, batch + reuse * idle, idle};
-  }
-  // The scheduler leaves a spare page for each running sequence.
-  const int64_t active = batch * (ceil_div(limits.positions, kPageTokens) + 1);
-  const int64_t idle = std::min(active, kMostIdleTokens / kPageTokens);
-  return {ceil_div(std::min(limits.positions, kShortestUsefulCache), kPageTokens),
-          std::min<int64_t>(active + reuse * idle, INT32_MAX), idle};
 }
 
 // Each rank's plan, with the least cache that works.
 std::vector<MemoryPlan> least_plans(const PlanQuestion& q, const StepLimits& limits) {
   std::vector<MemoryPlan> plans;
   for (int stage = 0; stage < q.sizes.stages; ++stage) {
-    for (int rank = 0; rank < q.sizes.tensor; ++rank) {
-      MemoryPlan& plan = plans.emplace_back(plan_without_cache(q, limits, rank, stage));
-      for (const CacheKind kind : kCacheKinds)
-        plan.scheduler.cache.groups[kind].blocks = static_cast<int32_t>(demand_of(q, limits, kind).least);
-    }
+    for (int rank = 0; rank < q.sizes.tensor; ++rank)
+      plans.push_back(plan_without_cache(q, limits, rank, stage));
   }
+  give_least_cache(q, plans);
   return plans;
 }
 
@@ -91,41 +69,51 @@ const MemoryPlan& tightest_of(const PlanQuestion& q, const std::vector<MemoryPla
   });
 }
 
-// Spends the ranks' spare memory on one group, as far as it could use more. All ranks have the same number of
-// blocks, so the one that can afford the fewest decides.
-void enlarge_group(const PlanQuestion& q, CacheKind kind, std::vector<MemoryPlan>& plans) {
-  const Demand demand = demand_of(q, plans[0].scheduler.limits, kind);
-  int64_t blocks = demand.most;
-  for (const MemoryPlan& plan : plans) {
-    int64_t spare = q.budget - plan.total_bytes();
-    // More state slots only keep prefixes, while more pages let more sequences run.
-    if (kind == CacheKind::Slots && plan.needs.block_bytes[CacheKind::Pages] > 0) spare /= 8;
-    if (const int64_t bytes = plan.needs.block_bytes[kind]; bytes > 0)
-      blocks = std::min(blocks, demand.least + spare / bytes);
-  }
-  // A GPU's cache is all allocated at the start, so idle blocks cost nothing. The host's is committed as it
-  // is touched, so there they are limited.
-  const int64_t idle = q.capabilities.own_memory ? blocks : demand.idle;
-  for (MemoryPlan& plan : plans)
-    plan.scheduler.cache.groups[kind] = {static_cast<int32_t>(blocks), static_cast<int32_t>(idle)};
-}
-
-int64_t paged_tokens(const MemoryPlan& plan) {
-  return int64_t{plan.scheduler.cache.groups[CacheKind::Pages].blocks} * kPageTokens;
+// The smallest plan of all: one short sequence, a token at a time.
+MemoryPlan smallest_plan(const PlanQuestion& q) {
+  const ModelInfo& model = q.source.info();
+  const int64_t longest = longest_sequence(model, q.options);
+  const int64_t positions = model.has_attention() ? std::min(longest, kShortestUsefulCache) : longest;
+  return tightest_of(q, least_plans(q, step_limits(q, positions, 1, 1)));
 }
 
 // Whether a hybrid has so few pages that many of its state slots would stand empty.
 bool has_too_many_slots(const PlanQuestion& q, const MemoryPlan& plan) {
-  const PerCache<bool>& has = q.source.info().caches;
   const int64_t batch = plan.scheduler.limits.runs;
-  return has[CacheKind::Pages] && has[CacheKind::Slots] && batch > 1 &&
-         paged_tokens(plan) < batch * std::min(plan.max_length, kHybridPagedTokens);
+  return q.source.info().has_attention() && q.source.info().caches[CacheKind::Slots] && batch > 1 &&
+         plan.shared_tokens() < batch * std::min(plan.max_length, kHybridPagedTokens);
 }
 
 // Whether the scratch memory has left the pages a fair share; if not, smaller steps are the better plan.
-bool is_balanced(const PlanQuestion& q, const MemoryPlan& plan) {
-  return !q.source.info().caches[CacheKind::Pages] || paged_tokens(plan) >= plan.max_length ||
-         plan.cache_bytes() >= 8 * plan.needs.scratch_bytes;
+bool is_balanced(const MemoryPlan& plan) {
+  return longest_cached(plan) == plan.max_length || plan.cache_bytes() >= 8 * plan.needs.scratch_bytes;
+}
+
+// Every rank's plan, with tables for that many positions.
+std::optional<std::vector<MemoryPlan>> fit_steps(const PlanQuestion& q, int64_t positions) {
+  int64_t batch = q.options.max_batch > 0 ? q.options.max_batch : q.capabilities.full_batch;
+  int64_t rows =
+      q.options.step_tokens > 0 ? q.options.step_tokens : std::max(batch, q.capabilities.full_step_tokens);
+  batch = std::min(batch, rows);
+  rows = std::min(rows, batch * positions);
+  for (;;) {
+    std::vector<MemoryPlan> plans = least_plans(q, step_limits(q, positions, batch, rows));
+    const MemoryPlan& tightest = tightest_of(q, plans);
+    const bool fits = tightest.total_bytes() <= q.budget;
+    if (fits) enlarge_cache(q, plans);
+    const bool balanced = fits && (rows == 1 || is_balanced(tightest));
+    if (balanced && !has_too_many_slots(q, tightest)) return plans;
+    if (rows == 1) return std::nullopt;
+    // Too many slots call for a smaller batch. Otherwise shrink whichever takes more: the batch's state
+    // slots, or the step's scratch memory.
+    if (balanced ||
+        (batch > 1 && batch * tightest.needs.block_bytes[CacheKind::Slots] > tightest.needs.scratch_bytes)) {
+      batch = batch * 7 / 8;
+    } else {
+      rows /= 2;
+      batch = std::min(batch, rows);
+    }
+  }
 }
 
 }  // namespace
@@ -141,6 +129,11 @@ int64_t MemoryPlan::cache_bytes() const {
   return bytes;
 }
 
+int64_t MemoryPlan::shared_tokens() const {
+  const int64_t pages = scheduler.cache.groups[CacheKind::Pages].blocks;
+  return (pages > 0 ? pages : scheduler.cache.groups[CacheKind::Window].blocks) * kPageTokens;
+}
+
 int64_t free_for_one_rank(const Backend& backend, int64_t sharers) {
   const int64_t share = backend.memory().free_bytes() / sharers;
   return backend.info().capabilities.own_memory ? share : std::min(share, reservable_bytes());
@@ -153,52 +146,33 @@ int64_t usable_bytes(int64_t free_bytes, const Capabilities& device) {
   return free_bytes - reserve;
 }
 
+// The tables of positions take memory too. So they are halved for as long as they leave no room for a cache,
+// or most of their rows are past what the cache holds.
 std::optional<MemoryPlan> fit_memory(const PlanQuestion& q, int tensor_rank, int stage) {
-  int64_t batch = q.options.max_batch > 0 ? q.options.max_batch : q.capabilities.full_batch;
-  int64_t rows =
-      q.options.step_tokens > 0 ? q.options.step_tokens : std::max(batch, q.capabilities.full_step_tokens);
-  batch = std::min(batch, rows);
-  rows = std::min(rows, batch * longest_sequence(q.source.info(), q.options));
-  for (;;) {
-    std::vector<MemoryPlan> plans = least_plans(q, step_limits(q, batch, rows));
-    const MemoryPlan& tightest = tightest_of(q, plans);
-    const bool fits = tightest.total_bytes() <= q.budget;
-    if (fits) {
-      enlarge_group(q, CacheKind::Slots, plans);
-      enlarge_group(q, CacheKind::Pages, plans);
-    }
-    const bool balanced = fits && (rows == 1 || is_balanced(q, tightest));
-    if (balanced && !has_too_many_slots(q, tightest)) {
-      MemoryPlan plan = plans[stage * q.sizes.tensor + tensor_rank];
-      plan.cache_sets_length =
-          q.source.info().caches[CacheKind::Pages] && paged_tokens(plan) < plan.max_length;
-      if (plan.cache_sets_length) plan.max_length = paged_tokens(plan);
-      return plan;
-    }
-    if (rows == 1) return std::nullopt;
-    // Too many slots call for a smaller batch. Otherwise shrink whichever takes more: the batch's state
-    // slots, or the step's scratch memory.
-    if (balanced ||
-        (batch > 1 && batch * tightest.needs.block_bytes[CacheKind::Slots] > tightest.needs.scratch_bytes)) {
-      batch = batch * 7 / 8;
-    } else {
-      rows /= 2;
-      batch = std::min(batch, rows);
-    }
+  const MemoryPlan smallest = smallest_plan(q);
+  if (smallest.total_bytes() > q.budget) return std::nullopt;
+  const int64_t longest = longest_sequence(q.source.info(), q.options);
+  for (int64_t positions = longest;; positions = std::max(positions / 2, smallest.max_length)) {
+    const std::optional<std::vector<MemoryPlan>> plans = fit_steps(q, positions);
+    if (!plans) continue;  // The smallest plan fits, so this ends.
+    MemoryPlan plan = plans->at(stage * q.sizes.tensor + tensor_rank);
+    plan.max_length = longest_cached(plan);
+    plan.cache_sets_length = plan.max_length < longest;
+    if (plan.max_length >= positions / 2) return plan;
   }
 }
 
 bool fits_memory(const PlanQuestion& q) {
   try {
     q.source.check_rank_count(q.sizes.tensor);
-    return fit_memory(q, 0, 0).has_value();
+    return smallest_plan(q).total_bytes() <= q.budget;
   } catch (const Error&) {
     return false;
   }
 }
 
 std::string explain_misfit(const PlanQuestion& q) {
-  const MemoryPlan least = tightest_of(q, least_plans(q, step_limits(q, 1, 1)));
+  const MemoryPlan least = smallest_plan(q);
   std::string ways;
   const auto suggest = [&](const std::string& way) { ways += (ways.empty() ? "" : "; ") + way; };
 
@@ -261,9 +235,13 @@ MemoryPlan agree_on_memory(World& world, RankLayout& layout, const ModelSource& 
   for (const std::string& line : world.all().all_gather(mine)) report(line);
   report(fmt::format("up to {} sequences in flight and {} tokens a step", plan->scheduler.limits.runs,
                      plan->scheduler.limits.rows));
+  if (const int64_t pages = plan->scheduler.cache.groups[CacheKind::Window].blocks; pages > 0) {
+    report(fmt::format("the layers with a window of {} tokens have room for {} in all", source.info().window,
+                       pages * kPageTokens));
+  }
   if (plan->cache_sets_length) {
     log::warn("the cache holds {} tokens, fewer than the model's {}; longer requests will get an error",
-              plan->max_length, plan->scheduler.limits.positions);
+              plan->max_length, longest_sequence(source.info(), options));
   }
   return *plan;
 }

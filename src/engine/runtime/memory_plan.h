@@ -20,6 +20,8 @@ struct MemoryPlan {
     return scheduler.cache.groups[kind].blocks * needs.block_bytes[kind];
   }
   int64_t cache_bytes() const;  // Of all groups.
+  // How many tokens the running sequences share: in the layers without a window, if there are any.
+  int64_t shared_tokens() const;
   int64_t total_bytes() const { return needs.weight_bytes + scratch_bytes() + cache_bytes(); }
 };
 

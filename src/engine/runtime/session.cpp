@@ -118,7 +118,7 @@ Session::Session(World& world, RunOptions options)
   if (tokenizer_) grammars_ = std::make_unique<GrammarCache>(*tokenizer_, info().vocab);
   world.all().barrier("the other ranks to open the checkpoint");
   require_tokenizer_like_rank_0(world, layout_.leads(), tokenizer_ != nullptr, tokenizer_folder_);
-  backend_ = open_device(world, options_, info().stored_dtype);
+  backend_ = open_device(world, options_, info().native_dtype());
 }
 
 Session::~Session() = default;
@@ -145,7 +145,7 @@ void Session::load() {
   log::info("weights: {}, stored as {}; run as {}, quantization {}, cache {}",
             options_.preset.empty() ? source_->folder().string() : "random", name_of(info().stored_dtype),
             name_of(backend_->info().dtype), name_of(plan.layout.quantization),
-            info().caches[CacheKind::Pages] ? name_of(backend_->info().kv_type) : "fp32");
+            info().has_attention() ? name_of(backend_->info().kv_type) : "fp32");
   if (backend_->info().capabilities.has_variants && wants_gpu_check(world_))
     check_gpu(world_, layout_, *backend_, {*source_, plan.layout, options_});
   const double start = now_seconds();

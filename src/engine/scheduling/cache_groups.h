@@ -8,8 +8,8 @@
 namespace lockstep {
 
 struct GroupSize {
-  // Pages: enough for the longest sequence. State slots: one for each batch slot, and with prefix reuse at
-  // least one more. 0 for a group that the model does not have.
+  // Pages: enough for the longest sequence, or for its window. State slots: one for each batch slot, and with
+  // prefix reuse at least one more. 0 for a group that the model does not have.
   int32_t blocks = 0;
   int32_t idle_blocks = 0;  // How many that no sequence holds may stay cached while new ones are taken.
 };
@@ -38,10 +38,10 @@ class CacheGroup {
   struct Setting {
     CacheKind kind;
     GroupSize size;
+    int32_t window;
     const PrefixCounts& counts;
     std::vector<BlockCopy>& copies;  // The group adds those that the next step must make.
   };
-  static std::unique_ptr<CacheGroup> make(const Setting& setting);
   virtual ~CacheGroup() = default;
 
   // The largest `reused`, up to `most`, that this group can serve.
@@ -51,8 +51,9 @@ class CacheGroup {
   virtual bool make_room(Sequence& sequence) = 0;
   virtual int32_t run_limit(const Sequence& sequence) const = 0;
   virtual int64_t page_entries(const Sequence& sequence) const = 0;
-  virtual void locate(const Sequence& sequence, Run& run, Batch& batch) const = 0;
+  virtual void locate(Sequence& sequence, Run& run, Batch& batch) = 0;
   virtual void publish_prefixes(Sequence& sequence) = 0;
+  virtual void drop_unneeded(Sequence& /*sequence*/) {}
   virtual void fork(const Sequence& parent, Sequence& child) = 0;
   void release(Sequence& sequence);
 
@@ -69,5 +70,9 @@ class CacheGroup {
   Setting setting_;
   BlockPool pool_;
 };
+
+std::unique_ptr<CacheGroup> make_page_group(const CacheGroup::Setting& setting);
+std::unique_ptr<CacheGroup> make_window_group(const CacheGroup::Setting& setting);
+std::unique_ptr<CacheGroup> make_slot_group(const CacheGroup::Setting& setting);
 
 }  // namespace lockstep

@@ -27,6 +27,7 @@ Scheduler::Handle Scheduler::add(SharedVector<int32_t> tokens, uint64_t request_
                    .next_output = first_output,
                    .batch_slots = static_cast<int32_t>(std::min<int64_t>(batch_slots, options_.limits.runs))},
       {this});
+  sequence->is_long = has_turned_long(*sequence);
   cache_.add_prompt(*sequence);
   waiting_.insert(sequence.get());
   return sequence;
@@ -37,6 +38,7 @@ Scheduler::Handle Scheduler::fork(Sequence& parent) {
                             .request_id = parent.request_id,
                             .serial = next_serial_++,
                             .next_output = parent.next_output,
+                            .is_long = parent.is_long,
                             .prefixes = parent.prefixes},
                {this});
   if (parent.batch_slots > 1) {
@@ -73,6 +75,26 @@ void Scheduler::preempt_youngest() {
   ++preemptions_;
 }
 
+bool Scheduler::has_turned_long(const Sequence& sequence) const {
+  return options_.short_length > 0 && !sequence.is_long && sequence.length() > options_.short_length &&
+         sequence.has_work();
+}
+
+// Nothing that such a sequence has cached holds any more. It drops its prefixes too, which name short ones.
+void Scheduler::restart_long_sequences() {
+  if (options_.short_length == 0) return;
+  for (Sequence* sequence : std::vector(running_)) {
+    if (!has_turned_long(*sequence)) continue;
+    stop(*sequence);
+    waiting_.insert(sequence);
+  }
+  for (Sequence* sequence : waiting_) {
+    if (!has_turned_long(*sequence)) continue;
+    sequence->is_long = true;
+    sequence->prefixes.clear();
+  }
+}
+
 void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Output>& outputs) {
   batch_ = &order.batch;
   outputs_ = &outputs;
@@ -88,7 +110,9 @@ void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Outp
   for (Sequence* sequence : running_) {
     sequence->computed_before_step = sequence->computed;
     cache_.publish_prefixes(*sequence);
+    cache_.drop_unneeded(*sequence);
   }
+  restart_long_sequences();
   plan_running();
   plan_waiting();
   // A beam search advances only when all its beams have run. If every running sequence waits for a beam that
@@ -156,7 +180,8 @@ void Scheduler::add_run(Sequence& sequence) {
   const auto end = static_cast<int32_t>(
       std::min<int64_t>({cache_.run_limit(sequence), begin + limits.rows - first_row,
                          sequence.next_output + limits.outputs - std::ssize(*outputs_)}));
-  Run& run = batch_->runs.emplace_back(Run{.first_row = first_row, .length = end - begin, .position = begin});
+  Run& run = batch_->runs.emplace_back(Run{
+      .first_row = first_row, .length = end - begin, .position = begin, .is_long = sequence.is_long ? 1 : 0});
   sequence.tokens.copy_to(batch_->tokens, begin, end);
   cache_.locate(sequence, run, *batch_);
   for (int32_t& position = sequence.next_output; position < end; ++position) {

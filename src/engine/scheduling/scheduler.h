@@ -11,14 +11,16 @@ struct SchedulerOptions {
   CacheOptions cache;
   int32_t micro_batches = 1;   // Steps that are in flight at once in a pipeline, and share the sequences.
   bool fixed_batches = false;  // Admit no sequence until the whole batch has ended.
+  int32_t short_length =
+      0;  // If above 0, a sequence that grows past this is computed again, as Run::is_long.
 };
 
 // Decides what each step runs. It knows tokens and cache blocks, and nothing of models or decoding.
 //
 // Invariants:
 //  - A sequence is either running, with a batch slot and room in the cache, or waiting, with neither.
-//  - Older sequences go first, and only a younger one is preempted to make room. A sequence is admitted with
-//    room for all that it must compute, so the oldest always advances and none starves.
+//  - Older sequences go first, and only a younger one is preempted to make room. The cache holds any one
+//    sequence, so the oldest always advances and none starves.
 //  - Each position from next_output on is output exactly once, however often its sequence is preempted.
 //  - No step writes a page that two sequences hold.
 class Scheduler {
@@ -61,6 +63,8 @@ class Scheduler {
   void start(Sequence& sequence);
   void stop(Sequence& sequence);
   void preempt_youngest();
+  bool has_turned_long(const Sequence& sequence) const;
+  void restart_long_sequences();
   void plan_running();
   void plan_waiting();
   bool awaits_shared_prefix(const Sequence& sequence, int32_t reusable) const;

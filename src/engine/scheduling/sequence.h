@@ -18,6 +18,7 @@ struct Prefix {
 // What a sequence has in one cache group.
 struct Holding {
   std::vector<int32_t> blocks;  // Its pages, or its one state slot.
+  int32_t dropped = 0;          // The pages before blocks[0], which a window has left behind.
   int32_t next_prefix = 0;      // The index in Sequence::prefixes of the next to consider publishing.
 };
 
@@ -32,6 +33,7 @@ struct Sequence {
   int32_t next_output = 0;  // The first position whose logits are wanted, and in no step yet.
   int32_t batch_slots = 1;  // Its own place in the batch, and those that it holds for its forks.
   bool running = false;
+  bool is_long = false;  // As in Run.
 
   // The tokens in its cache once the planned step has run, and before that step.
   int32_t computed = 0;
@@ -48,5 +50,10 @@ struct Sequence {
     }
   };
 };
+
+// The tokens in the first `count` of its prefixes.
+inline int32_t reused_length(const Sequence& sequence, int32_t count) {
+  return count > 0 ? sequence.prefixes[count - 1].length : 0;
+}
 
 }  // namespace lockstep

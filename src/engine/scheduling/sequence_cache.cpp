@@ -20,13 +20,18 @@ PrefixKey extend(const PrefixKey& before, const int32_t* tokens, int32_t count) 
   return {hash.low64, hash.high64};
 }
 
+std::unique_ptr<CacheGroup> make_group(const CacheGroup::Setting& setting) {
+  if (setting.kind == CacheKind::Pages) return make_page_group(setting);
+  return setting.kind == CacheKind::Window ? make_window_group(setting) : make_slot_group(setting);
+}
+
 }  // namespace
 
 SequenceCache::SequenceCache(const CacheOptions& options)
     : prefix_reuse_(options.prefix_reuse), counts_(prefix_reuse_ ? kCountedPrefixes : 0) {
   for (const CacheKind kind : kCacheKinds) {
     if (options.groups[kind].blocks > 0)
-      groups_.push_back(CacheGroup::make({kind, options.groups[kind], counts_, copies_}));
+      groups_.push_back(make_group({kind, options.groups[kind], options.window, counts_, copies_}));
   }
 }
 
@@ -36,7 +41,7 @@ void SequenceCache::add_prompt(Sequence& sequence) {
   sequence.tokens.copy_to(tokens, 0, sequence.length());
   // A sequence that gives logits from its start can skip nothing, but others may still reuse its prefixes.
   const int32_t end = sequence.next_output > 0 ? sequence.next_output : sequence.length() - 1;
-  PrefixKey key;
+  PrefixKey key{.low = sequence.is_long ? 1U : 0U};  // The same tokens then have other keys and values.
   for (int32_t start = 0; start < end; start += kPageTokens) {
     const int32_t count = std::min(kPageTokens, end - start);
     key = extend(key, &tokens[start], count);
@@ -59,7 +64,7 @@ bool SequenceCache::admit(Sequence& sequence, int32_t reused, int32_t running) {
   if (!std::ranges::all_of(groups_,
                            [&](const auto& group) { return group->can_admit(sequence, reused, running); }))
     return false;
-  sequence.computed = sequence.computed_before_step = reused > 0 ? sequence.prefixes[reused - 1].length : 0;
+  sequence.computed = sequence.computed_before_step = reused_length(sequence, reused);
   for (const auto& group : groups_) group->admit(sequence, reused);
   return true;
 }
@@ -80,12 +85,16 @@ int64_t SequenceCache::page_entries(const Sequence& sequence) const {
   return entries;
 }
 
-void SequenceCache::locate(const Sequence& sequence, Run& run, Batch& batch) const {
+void SequenceCache::locate(Sequence& sequence, Run& run, Batch& batch) {
   for (const auto& group : groups_) group->locate(sequence, run, batch);
 }
 
 void SequenceCache::publish_prefixes(Sequence& sequence) {
   for (const auto& group : groups_) group->publish_prefixes(sequence);
+}
+
+void SequenceCache::drop_unneeded(Sequence& sequence) {
+  for (const auto& group : groups_) group->drop_unneeded(sequence);
 }
 
 void SequenceCache::fork(const Sequence& parent, Sequence& child) {

@@ -7,6 +7,7 @@ namespace lockstep {
 struct CacheOptions {
   PerCache<GroupSize> groups;
   bool prefix_reuse = true;
+  int32_t window = 0;  // For CacheKind::Window.
 };
 
 // Where sequences keep what they have computed. A running sequence holds blocks in every group of its model,
@@ -24,17 +25,18 @@ class SequenceCache {
   // Gives a waiting sequence those prefixes, and room for the rest of its tokens. False, with nothing
   // changed, if that would leave too little for the `running` sequences to grow.
   bool admit(Sequence& sequence, int32_t reused, int32_t running);
-  // Gives a running sequence blocks of its own for the tokens that it has yet to compute, if there are
-  // enough.
+  // Gives a running sequence the blocks of its own that it needs to go on, if there are enough.
   bool make_room(Sequence& sequence);
   // The position at which its next run must end at the latest.
   int32_t run_limit(const Sequence& sequence) const;
   // The most that locate() adds to Batch::pages for it.
   int64_t page_entries(const Sequence& sequence) const;
-  // Writes into its run, and into the batch, where its blocks are.
-  void locate(const Sequence& sequence, Run& run, Batch& batch) const;
+  // Takes any blocks that its run still lacks, and writes into the run and the batch where they all are.
+  void locate(Sequence& sequence, Run& run, Batch& batch);
   // Lets other sequences reuse the prefixes that it has computed.
   void publish_prefixes(Sequence& sequence);
+  // Lets go of the blocks that no later token of it will read. Publish them first.
+  void drop_unneeded(Sequence& sequence);
   void fork(const Sequence& parent, Sequence& child);
   void release(Sequence& sequence);
 

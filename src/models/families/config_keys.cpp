@@ -1,7 +1,5 @@
 #include "models/families/config_keys.h"
 
-#include <algorithm>
-
 namespace lockstep {
 
 Activation read_activation(const JsonObject& config, const std::string& key, const std::string& fallback) {
@@ -22,14 +20,39 @@ AttentionSpec read_heads(const JsonObject& config, const std::string& key, int64
   return AttentionSpec::sized(heads, heads, width / heads);
 }
 
-int64_t read_context(const JsonObject& config, const Rotary& rotary) {
-  const auto stated = static_cast<double>(config.size("max_position_embeddings", 2048));
-  return static_cast<int64_t>(std::min(stated * rotary.context_factor, static_cast<double>(kMaxDimension)));
+void set_rotary(ModelSpec& model, const ScaledRotary& scaled) {
+  for (LayerSpec& layer : model.layers) layer.attention().rotary = scaled.rotary;
+  model.max_positions = scaled.context;
+}
+
+std::vector<bool> read_sliding_layers(const JsonObject& config, size_t layers, int64_t window,
+                                      const std::function<bool(int64_t layer)>& by_default) {
+  std::vector<bool> sliding;
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "sliding_attention" && type != "full_attention" && type != "attention")
+      config.refuse("layer_types", "only full_attention and sliding_attention");
+    sliding.push_back(type == "sliding_attention");
+    if (sliding.back() && window == 0)
+      config.refuse("layer_types", "only full_attention, since no sliding_window is in use");
+  }
+  if (config.has("layer_types") && sliding.size() != layers)
+    config.refuse("layer_types", fmt::format("one for each of the {} layers", layers));
+  while (sliding.size() < layers) sliding.push_back(by_default(std::ssize(sliding)));
+  return sliding;
+}
+
+int64_t read_window(const JsonObject& config) {
+  return config.has("sliding_window") ? config.integer("sliding_window", {}, 1, INT64_MAX) : 0;
+}
+
+void set_windows(ModelSpec& model, const std::vector<bool>& sliding, int64_t window) {
+  if (window >= model.max_positions) return;  // It would hide nothing.
+  for (size_t i = 0; i < sliding.size(); ++i) model.layers[i].attention().window = sliding[i] ? window : 0;
 }
 
 Gpt2Keys::Gpt2Keys(const JsonObject& config, const Defaults& defaults, bool head_has_bias) {
   // Four keys also go by the names that later families use.
-  const auto key = [&](const char* own, const char* alias) { return config.has(alias) ? alias : own; };
+  const auto key = [&](const char* own, const char* alias) { return key_or_alias(config, own, alias); };
   model.width = config.size(key("n_embd", "hidden_size"), defaults.width);
   model.vocab = config.size("vocab_size", defaults.vocab);
   model.max_positions = config.size(key("n_positions", "max_position_embeddings"), defaults.positions);

@@ -2,7 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <functional>
+
 #include "models/families/families.h"
+#include "models/families/rotary_keys.h"
 
 // Readers for the config keys that several families share.
 
@@ -16,10 +19,23 @@ Activation read_activation(const JsonObject& config, const std::string& key, con
 // Attention whose heads, counted by `key`, divide the model's width among them.
 AttentionSpec read_heads(const JsonObject& config, const std::string& key, int64_t fallback, int64_t width);
 
-// max_position_embeddings, lengthened by the rotary scaling.
-int64_t read_context(const JsonObject& config, const Rotary& rotary);
+// `alias` if the config has it, and otherwise `own`.
+inline const char* key_or_alias(const JsonObject& config, const char* own, const char* alias) {
+  return config.has(alias) ? alias : own;
+}
 
-// GPT-2's keys, which GPT-J and CodeGen took over.
+// Gives every layer's attention this rotary, and the model its context.
+void set_rotary(ModelSpec& model, const ScaledRotary& scaled);
+
+// Which layers have a sliding window: those that layer_types names, or without that key, those that
+// `by_default` picks. `window` is 0 if the config has none.
+std::vector<bool> read_sliding_layers(const JsonObject& config, size_t layers, int64_t window,
+                                      const std::function<bool(int64_t layer)>& by_default);
+int64_t read_window(const JsonObject& config);  // sliding_window, or 0.
+// Gives those layers the window. Call it once the model has its context.
+void set_windows(ModelSpec& model, const std::vector<bool>& sliding, int64_t window);
+
+// GPT-2's keys, which GPT-J, CodeGen and GPTBigCode took over.
 struct Gpt2Keys {
   struct Defaults {
     int64_t width;

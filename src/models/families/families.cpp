@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "checkpoint/layouts/multimodal.h"
 #include "core/error.h"
 
 namespace lockstep {
@@ -20,7 +21,7 @@ std::vector<int32_t> read_tokens(const JsonObject& config, const std::string& ke
 }
 
 // transformers applies these keys to the attention of every family, in its masks and its cache.
-void require_full_causal_attention(const JsonObject& config, int64_t context) {
+void require_known_attention(const Family& family, const JsonObject& config, int64_t context) {
   if (!config.flag("is_causal", true)) config.refuse("is_causal", "true");
   const std::vector<std::string> layer_types = config.texts("layer_types");
   const auto is_full = [](const std::string& type) {
@@ -31,11 +32,23 @@ void require_full_causal_attention(const JsonObject& config, int64_t context) {
     if (config.integer(key, context, 1, std::numeric_limits<int64_t>::max()) >= context) return;
     config.refuse(key,
                   fmt::format("null or at least the context of {} tokens, since attention over a part of "
-                              "it is not implemented",
-                              context));
+                              "it is not implemented this way for {}",
+                              context, family.model_type));
   };
-  if (config.flag("use_sliding_window", true)) require_whole_context("sliding_window");
+  if (!family.reads_windows && config.flag("use_sliding_window", true))
+    require_whole_context("sliding_window");
   require_whole_context("attention_chunk_size");
+}
+
+// The scheduler knows one window, and one length at which the rotary changes.
+void note_attention(const AttentionSpec& attention, const JsonObject& config, ModelInfo& info) {
+  const auto agree = [&](int64_t& known, int64_t value, const char* what) {
+    if (known > 0 && value > 0 && known != value)
+      fail("{}: the layers' {} are {} and {}; expected one for all", config.origin(), what, known, value);
+    known = std::max(known, value);
+  };
+  agree(info.window, attention.window, "sliding windows");
+  agree(info.short_length, attention.rotary.short_length, "original rotary contexts");
 }
 
 Architecture read_family(const Family& family, const JsonObject& config) {
@@ -47,12 +60,15 @@ Architecture read_family(const Family& family, const JsonObject& config) {
   info.width = spec.width;
   info.vocab = spec.vocab;
   info.max_positions = spec.max_positions;
+  info.overflows_fp16 = spec.overflows_fp16;
   for (const LayerSpec& layer : spec.layers) {
+    if (const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr)
+      note_attention(*attention, config, info);
     for (const BlockFacts& block : facts_of(layer)) {
       if (block.cache) info.caches[*block.cache] = true;
     }
   }
-  if (info.caches[CacheKind::Pages]) require_full_causal_attention(config, spec.max_positions);
+  if (info.has_attention()) require_known_attention(family, config, spec.max_positions);
   info.end_tokens = read_tokens(config, "eos_token_id", family.end_token, info.vocab);
   const std::vector<int32_t> starts = read_tokens(config, "bos_token_id", family.start_token, info.vocab);
   if (!starts.empty()) info.start_token = starts.front();
@@ -63,10 +79,27 @@ Architecture read_family(const Family& family, const JsonObject& config) {
 
 std::vector<Family>& families() {
   static std::vector<Family> known = {
-      {"gptj", read_gptj, 50256, 50256},  {"codegen", read_codegen, 50256, 50256},
-      {"gpt2", read_gpt2, 50256, 50256},  {"gpt_neox", read_gpt_neox, 0, 2},
-      {"llama", read_llama, 1, 2},        {"mamba", read_mamba, 0, 0},
-      {"falcon_mamba", read_mamba, 0, 0}, {"mamba2", read_mamba2, 0, 2},
+      {"gptj", read_gptj, 50256, 50256},
+      {"codegen", read_codegen, 50256, 50256},
+      {"gpt2", read_gpt2, 50256, 50256},
+      {"gpt_neox", read_gpt_neox, 0, 2},
+      {"gpt_bigcode", read_gpt_bigcode, 50256, 50256},
+      {"opt", read_opt, 2, 2},
+      {"bloom", read_bloom, 1, 2},
+      {"falcon", read_falcon, 11, 11},
+      {"llama", read_llama, 1, 2},
+      {"mistral", read_mistral, 1, 2, true},
+      {"ministral", read_mistral, 1, 2, true},
+      {"qwen2", read_qwen2, -1, -1, true},
+      {"qwen3", read_qwen3, -1, -1, true},
+      {"phi3", read_phi3, 1, 32000, true},
+      {"granite", read_granite, 1, 2},
+      {"smollm3", read_smollm3, 128000, 128001, true},
+      {"gemma2", read_gemma2, 2, 1, true},
+      {"gemma3_text", read_gemma3, 2, 1, true},
+      {"mamba", read_mamba, 0, 0},
+      {"falcon_mamba", read_mamba, 0, 0},
+      {"mamba2", read_mamba2, 0, 2},
   };
   return known;
 }
@@ -84,6 +117,7 @@ Architecture read_architecture(const JsonObject& config) {
     if (family.model_type == model_type) return read_family(family, config);
     known += fmt::format("{}{}", known.empty() ? "one of " : ", ", family.model_type);
   }
+  for (const Wrapper& wrapper : kWrappers) known += fmt::format(", {}", wrapper.model_type);
   config.refuse("model_type", known);
 }
 

@@ -13,6 +13,7 @@ struct Family {
   // For a config that names no tokens.
   int32_t start_token;
   int32_t end_token;
+  bool reads_windows = false;  // Otherwise a config that states one is refused.
 };
 
 // Those that read_architecture() knows. A test may add its own, before any model is opened.
@@ -26,6 +27,18 @@ ModelSpec read_codegen(const JsonObject& config);
 ModelSpec read_gpt2(const JsonObject& config);
 ModelSpec read_gpt_neox(const JsonObject& config);
 ModelSpec read_llama(const JsonObject& config);
+ModelSpec read_mistral(const JsonObject& config);
+ModelSpec read_qwen2(const JsonObject& config);
+ModelSpec read_qwen3(const JsonObject& config);
+ModelSpec read_phi3(const JsonObject& config);
+ModelSpec read_granite(const JsonObject& config);
+ModelSpec read_smollm3(const JsonObject& config);
+ModelSpec read_gemma2(const JsonObject& config);
+ModelSpec read_gemma3(const JsonObject& config);
+ModelSpec read_opt(const JsonObject& config);
+ModelSpec read_bloom(const JsonObject& config);
+ModelSpec read_falcon(const JsonObject& config);
+ModelSpec read_gpt_bigcode(const JsonObject& config);
 ModelSpec read_mamba(const JsonObject& config);  // And FalconMamba.
 ModelSpec read_mamba2(const JsonObject& config);
 

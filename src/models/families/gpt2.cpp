@@ -16,11 +16,8 @@ ModelSpec read_gpt2(const JsonObject& config) {
     const auto conv1d = [&](const char* name, int64_t outputs, int64_t inputs) {
       return Affine::of(at + name, {outputs, inputs}, true).stored_transposed();
     };
-    const Affine qkv = conv1d("attn.c_attn", 3 * width, width);
     attention.scale = scale_by_layer ? scale / static_cast<float>(i + 1) : scale;
-    attention.q = qkv.part("q", 0, width);
-    attention.k = qkv.part("k", width, width);
-    attention.v = qkv.part("v", 2 * width, width);
+    attention.split_in_order(conv1d("attn.c_attn", 3 * width, width));
     attention.out = conv1d("attn.c_proj", width, width);
     mlp.up = conv1d("mlp.c_fc", mlp.width, width);
     mlp.down = conv1d("mlp.c_proj", width, mlp.width);

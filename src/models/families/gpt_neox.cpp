@@ -1,23 +1,14 @@
-#include <algorithm>
-
-#include "core/error.h"
 #include "models/families/config_keys.h"
 
 namespace lockstep {
 namespace {
 
-Rotary read_partial_rotary(const JsonObject& config, int64_t head_dim) {
-  const double fraction = rotary_parameters(config).positive(
+ScaledRotary read_partial_rotary(const JsonObject& config, int64_t head_dim) {
+  const JsonObject parameters = rotary_parameters(config);
+  const double fraction = parameters.positive(
       "partial_rotary_factor", config.positive("rotary_pct", config.positive("partial_rotary_factor", 0.25)));
-  const auto rotated = static_cast<int64_t>(static_cast<double>(head_dim) * std::min(fraction, 2.0));
-  if (rotated % 2 != 0 || rotated > head_dim) {
-    fail(
-        "{}: rotary_pct or partial_rotary_factor is {}; expected a share of the head's {} dimensions that is "
-        "even",
-        config.origin(), fraction, head_dim);
-  }
-  return Rotary::scaled(config, rotated,
-                        config.positive("rotary_emb_base", config.positive("rope_theta", 1e4)));
+  return read_rotary(config, parameters, rotated_dims(config, head_dim, fraction),
+                     config.positive("rotary_emb_base", config.positive("rope_theta", 1e4)));
 }
 
 }  // namespace
@@ -35,8 +26,6 @@ ModelSpec read_gpt_neox(const JsonObject& config) {
   if (config.size("head_dim", head_dim) != head_dim) {
     config.refuse("head_dim", fmt::format("{}, the width over the heads", head_dim));
   }
-  attention.rotary = read_partial_rotary(config, head_dim);
-  model.max_positions = read_context(config, attention.rotary);
   MlpSpec mlp{config.size("intermediate_size", 24576), read_activation(config, "hidden_act", "gelu")};
 
   const bool biased = config.flag("attention_bias", true);
@@ -44,16 +33,14 @@ ModelSpec read_gpt_neox(const JsonObject& config) {
   model.layers.resize(config.integer("num_hidden_layers", 44, 1, kMaxLayers));
   for (size_t i = 0; i < model.layers.size(); ++i) {
     const std::string at = fmt::format("gpt_neox.layers.{}.", i);
-    const Affine by_head = Affine::of(at + "attention.query_key_value", {3 * width, width}, biased);
-    attention.q = by_head.part({"q", 0, width, head_dim, 3 * head_dim});
-    attention.k = by_head.part({"k", head_dim, width, head_dim, 3 * head_dim});
-    attention.v = by_head.part({"v", 2 * head_dim, width, head_dim, 3 * head_dim});
+    attention.split_by_kv_head(Affine::of(at + "attention.query_key_value", {3 * width, width}, biased));
     attention.out = Affine::of(at + "attention.dense", {width, width}, biased);
     mlp.up = Affine::of(at + "mlp.dense_h_to_4h", {mlp.width, width}, true);
     mlp.down = Affine::of(at + "mlp.dense_4h_to_h", {width, mlp.width}, true);
     model.layers[i] = {BlockSpec{model.norm_named(at + "input_layernorm"), attention},
                        BlockSpec{model.norm_named(at + "post_attention_layernorm"), mlp}, parallel};
   }
+  set_rotary(model, read_partial_rotary(config, head_dim));
   return model;
 }
 

@@ -32,7 +32,7 @@ ModelSpec read_codegen(const JsonObject& config) {
   const int64_t width = model.width;
   const int64_t run = width / blocks;
   for (size_t i = 0; i < model.layers.size(); ++i) {
-    auto& attention = std::get<AttentionSpec>(model.layers[i].mixer->block);
+    AttentionSpec& attention = model.layers[i].attention();
     if (attention.heads % blocks != 0) config.refuse("n_head", fmt::format("a multiple of {}", blocks));
     const Affine qvk =
         Affine::of(fmt::format("transformer.h.{}.attn.qkv_proj", i), {3 * width, width}, false);

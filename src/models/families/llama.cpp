@@ -1,4 +1,4 @@
-#include "models/families/config_keys.h"
+#include "models/families/llama.h"
 
 namespace lockstep {
 namespace {
@@ -6,21 +6,20 @@ namespace {
 AttentionSpec read_attention(const JsonObject& config, int64_t width) {
   const int64_t heads = config.integer("num_attention_heads", 32, 1, kMaxHeads);
   const int64_t kv_heads = config.size("num_key_value_heads", heads);
-  const int64_t head_dim = config.integer("head_dim", width / heads, 2, kMaxHeadDim);
   if (heads % kv_heads != 0) config.refuse("num_key_value_heads", fmt::format("a divisor of {}", heads));
-  if (head_dim % 2 != 0) config.refuse("head_dim", "an even size, for rotary pairs");
-  if (config.flag("rope_interleaved", false)) config.refuse("rope_interleaved", "false");
-  for (const JsonObject& place : {config, rotary_parameters(config)}) {
-    if (place.positive("partial_rotary_factor", 1) != 1) place.refuse("partial_rotary_factor", "1");
-  }
-  AttentionSpec attention = AttentionSpec::sized(heads, kv_heads, head_dim);
-  attention.rotary = Rotary::scaled(config, head_dim, config.positive("rope_theta", 1e4));
-  return attention;
+  return AttentionSpec::sized(heads, kv_heads, config.integer("head_dim", width / heads, 2, kMaxHeadDim));
+}
+
+Activation read_gate(const JsonObject& config, const std::string& key) {
+  const Activation activation = read_activation(config, key, "silu");
+  if (activation == Activation::Silu) return Activation::SiluGate;
+  if (activation == Activation::GeluTanh) return Activation::GeluTanhGate;
+  config.refuse(key, "silu or gelu_pytorch_tanh");
 }
 
 }  // namespace
 
-ModelSpec read_llama(const JsonObject& config) {
+ModelSpec read_llama_without_rotary(const JsonObject& config, const std::string& activation_key) {
   ModelSpec model{.norm = NormKind::Rms};
   const int64_t width = model.width = config.size("hidden_size", 4096);
   model.vocab = config.size("vocab_size", 32000);
@@ -29,21 +28,16 @@ ModelSpec read_llama(const JsonObject& config) {
   model.name_ends("model.embed_tokens", "model.norm", "lm_head");
 
   AttentionSpec attention = read_attention(config, width);
-  model.max_positions = read_context(config, attention.rotary);
-  if (read_activation(config, "hidden_act", "silu") != Activation::Silu) config.refuse("hidden_act", "silu");
-  MlpSpec mlp{config.size("intermediate_size", 11008), Activation::SiluGate};
-
-  const int64_t q_width = attention.heads * attention.head_dim;
-  const int64_t kv_width = attention.kv_heads * attention.head_dim;
+  MlpSpec mlp{config.size("intermediate_size", 11008), read_gate(config, activation_key)};
   const bool attention_bias = config.flag("attention_bias", false);
   const bool mlp_bias = config.flag("mlp_bias", false);
   model.layers.resize(config.integer("num_hidden_layers", 32, 1, kMaxLayers));
   for (size_t i = 0; i < model.layers.size(); ++i) {
-    const std::string at = fmt::format("model.layers.{}.", i);
-    attention.q = Affine::of(at + "self_attn.q_proj", {q_width, width}, attention_bias);
-    attention.k = Affine::of(at + "self_attn.k_proj", {kv_width, width}, attention_bias);
-    attention.v = Affine::of(at + "self_attn.v_proj", {kv_width, width}, attention_bias);
-    attention.out = Affine::of(at + "self_attn.o_proj", {width, q_width}, attention_bias);
+    const std::string at = llama_layer(i);
+    attention.q = Affine::of(at + "self_attn.q_proj", {attention.q_width(), width}, attention_bias);
+    attention.k = Affine::of(at + "self_attn.k_proj", {attention.kv_width(), width}, attention_bias);
+    attention.v = Affine::of(at + "self_attn.v_proj", {attention.kv_width(), width}, attention_bias);
+    attention.out = Affine::of(at + "self_attn.o_proj", {width, attention.q_width()}, attention_bias);
     mlp.gate = Affine::of(at + "mlp.gate_proj", {mlp.width, width}, mlp_bias);
     mlp.up = Affine::of(at + "mlp.up_proj", {mlp.width, width}, mlp_bias);
     mlp.down = Affine::of(at + "mlp.down_proj", {width, mlp.width}, mlp_bias);
@@ -51,6 +45,25 @@ ModelSpec read_llama(const JsonObject& config) {
                        BlockSpec{model.norm_named(at + "post_attention_layernorm"), mlp}};
   }
   return model;
+}
+
+ModelSpec read_llama(const JsonObject& config) {
+  ModelSpec model = read_llama_without_rotary(config, "hidden_act");
+  set_rotary(model, read_whole_rotary(config, rotary_parameters(config), model.layers[0].attention().head_dim,
+                                      config.positive("rope_theta", 1e4)));
+  return model;
+}
+
+void add_head_norms(ModelSpec& model, float offset) {
+  for (size_t i = 0; i < model.layers.size(); ++i) {
+    AttentionSpec& attention = model.layers[i].attention();
+    attention.q_norm = {.tensor = llama_layer(i) + "self_attn.q_norm.weight",
+                        .shape = {attention.head_dim},
+                        .offset = offset};
+    attention.k_norm = {.tensor = llama_layer(i) + "self_attn.k_norm.weight",
+                        .shape = {attention.head_dim},
+                        .offset = offset};
+  }
 }
 
 }  // namespace lockstep

@@ -13,14 +13,21 @@ class Attention final : public LayerBlock {
   Attention(Builder& builder, const AttentionSpec& spec)
       : share_(builder, spec),
         in_(share_.declare_input(builder, spec)),
-        kvq_(builder.activations("kvq", share_.width())) {
+        head_norms_(share_.declare_norms(builder, spec)),
+        vkq_(builder.activations("vkq", share_.width())) {
     output_.add(spec.out, share_.q_rows());
   }
 
   void forward(const Pass& pass, const AddNormArgs& norm, LinearArgs output) const override {
-    const Matrix kvq = pass.rows_of(kvq_);
-    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, kvq));
-    const AttentionArgs attention = share_.args(pass, kvq);
+    const Matrix vkq = pass.rows_of(vkq_);
+    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, vkq));
+    const AttentionArgs attention = share_.args(pass, vkq);
+    if (head_norms_ != nullptr) {
+      pass.ops.group_norm({.x = vkq.columns(share_.k_column(), vkq.cols - share_.k_column()),
+                           .group_width = attention.head_dim,
+                           .epsilon = norm.epsilon,
+                           .weight = head_norms_});
+    }
     pass.ops.attention(pass.step, attention);
     output.in = attention.q;
     pass.ops.linear(output);
@@ -29,7 +36,8 @@ class Attention final : public LayerBlock {
  private:
   AttentionShare share_;
   Linear in_;
-  Matrix kvq_;
+  const float* head_norms_;
+  Matrix vkq_;
 };
 
 }  // namespace
@@ -38,10 +46,27 @@ AttentionSpec AttentionSpec::sized(int64_t heads, int64_t kv_heads, int64_t head
   return {heads, kv_heads, head_dim, 1 / std::sqrt(static_cast<float>(head_dim))};
 }
 
+void AttentionSpec::split_in_order(const Affine& qkv) {
+  q = qkv.part("q", 0, q_width());
+  k = qkv.part("k", q_width(), kv_width());
+  v = qkv.part("v", q_width() + kv_width(), kv_width());
+}
+
+void AttentionSpec::split_by_kv_head(const Affine& qkv) {
+  const int64_t queries = heads / kv_heads * head_dim;
+  const int64_t period = queries + 2 * head_dim;
+  q = qkv.part({"q", 0, q_width(), queries, period});
+  k = qkv.part({"k", queries, kv_width(), head_dim, period});
+  v = qkv.part({"v", queries + head_dim, kv_width(), head_dim, period});
+}
+
+// With one KV head, every rank has a copy of it, whatever its share of the queries. So Falcon-7B's 71 heads
+// can be split.
 BlockFacts AttentionSpec::facts() const {
-  return {fmt::format("attention {} {} {} {} {} {}", heads, kv_heads, head_dim, rotary.dims(),
-                      static_cast<int>(rotary.pairs), q.bias.absent()),
-          CacheKind::Pages, heads, "attention heads"};
+  return {fmt::format("attention {} {} {} {} {} {} {} {} {} {}", heads, kv_heads, head_dim, rotary.dims(),
+                      static_cast<int>(rotary.pairs), q.bias.absent(), window, score_cap, alibi.slopes.size(),
+                      q_norm.absent()),
+          cache(), heads, "attention heads", kv_heads > 1};
 }
 
 std::unique_ptr<LayerBlock> AttentionSpec::build(Builder& builder) const {
@@ -56,45 +81,60 @@ AttentionShare::AttentionShare(Builder& builder, const AttentionSpec& spec) {
   // with fewer KV heads than ranks. So they are cut into equal runs that each use one KV head, and each run
   // gets its own copy of that.
   const int64_t group = spec.heads / spec.kv_heads;
-  const int64_t run = std::gcd(group, heads.size());
+  const int64_t run = spec.kv_heads == 1 ? heads.size() : std::gcd(group, heads.size());
   for (int64_t head = heads.begin; head < heads.end; head += run) {
     const int64_t first_row = head / group * spec.head_dim;
     if (kv_.empty() || kv_.back().end != first_row) kv_.push_back({first_row, first_row});
     kv_.back().end += spec.head_dim;
   }
 
-  args_ = {.heads = heads.size(),
-           .kv_heads = heads.size() / run,
-           .head_dim = spec.head_dim,
-           .scale = spec.scale,
-           .rotary_dim = spec.rotary.dims(),
-           .pairs = spec.rotary.pairs,
-           .rotary_table = builder.rotary_table(spec.rotary)};
-  pages_ = builder.reserve_pages(args_.kv_heads, spec.head_dim);
+  const Rotary& rotary = spec.rotary;
+  const int64_t positions = builder.layout().limits.positions;
+  const bool may_be_long = rotary.short_length > 0 && positions > rotary.short_length;
+  args_ = {
+      .heads = heads.size(),
+      .kv_heads = heads.size() / run,
+      .head_dim = spec.head_dim,
+      .scale = spec.scale,
+      .rotary_dim = rotary.dims(),
+      .pairs = rotary.pairs,
+      .rotary_table = builder.position_table(rotary.waves, may_be_long ? rotary.short_length : positions),
+      .long_rotary_table = builder.position_table(rotary.long_waves, may_be_long ? positions : 0),
+      .window = spec.window,
+      .score_cap = spec.score_cap,
+      .key_bias = builder.position_table(spec.alibi.of_heads(heads), positions),
+      .key_bias_stride = positions};
+  pages_ = builder.reserve_pages(spec.cache(), args_.kv_heads, spec.head_dim);
 }
 
 Linear AttentionShare::declare_input(Builder& builder, const AttentionSpec& spec, const Fused& more) const {
   Fused in;
-  for (const Range rows : kv_) in.add(spec.k, rows);
   for (const Range rows : kv_) in.add(spec.v, rows);
+  for (const Range rows : kv_) in.add(spec.k, rows);
   in.add(spec.q, q_);
   in.weights.insert(in.weights.end(), more.weights.begin(), more.weights.end());
   in.biases.insert(in.biases.end(), more.biases.begin(), more.biases.end());
   // The keys' bias is zeroed where no rotation touches it. There it adds the same to all scores of a query,
   // which softmax cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would
-  // use up a 16-bit cache's digits. It could not be left out before a norm of the keys, a cap on scores or an
-  // attention sink.
+  // use up a 16-bit cache's digits. Before a norm of the keys, or a cap on scores, it does count.
+  const bool cancels = spec.k_norm.absent() && spec.score_cap == 0;
+  const Range zeroed = cancels ? Range{k_column(), q_column()} : Range{};
   return {builder.matrix(in.weights),
-          builder.floats(in.biases,
-                         {.zeroed = {args_.kv_heads * args_.head_dim, args_.head_dim, args_.rotary_dim}})};
+          builder.floats(in.biases, {.zeroed = {zeroed, args_.head_dim, args_.rotary_dim}})};
 }
 
-AttentionArgs AttentionShare::args(const Pass& pass, const Matrix& kvq) const {
-  const int64_t kv_width = args_.kv_heads * args_.head_dim;
+const float* AttentionShare::declare_norms(Builder& builder, const AttentionSpec& spec) const {
+  if (spec.k_norm.absent()) return nullptr;
+  Segments heads(args_.kv_heads, whole(spec.k_norm));
+  heads.insert(heads.end(), args_.heads, whole(spec.q_norm));
+  return builder.floats(heads, kScaleForm);
+}
+
+AttentionArgs AttentionShare::args(const Pass& pass, const Matrix& vkq) const {
   AttentionArgs args = args_;
-  args.k = kvq.columns(0, kv_width);
-  args.v = kvq.columns(kv_width, kv_width);
-  args.q = kvq.columns(q_column(), q_.size());
+  args.v = vkq.columns(0, k_column());
+  args.k = vkq.columns(k_column(), k_column());
+  args.q = vkq.columns(q_column(), q_.size());
   args.cache = pages_.within(pass.caches);
   return args;
 }

@@ -14,25 +14,43 @@ struct AttentionSpec {
   Affine k;
   Affine v;
   Affine out;
+  int64_t window = 0;   // As in AttentionArgs.
+  float score_cap = 0;  // Likewise.
+  Alibi alibi;          // Optional.
+  // Optional, both or neither: the weights, [head_dim], of an RMS norm of each head before it rotates.
+  Source q_norm;
+  Source k_norm;
 
   // With the usual scale, 1 / sqrt(head_dim).
   static AttentionSpec sized(int64_t heads, int64_t kv_heads, int64_t head_dim);
+  // These two take q, k and v from one tensor. In the first it holds all of q, then all of k, then all of v.
+  // In the second it holds, for each KV head in turn, its queries, its key and its value.
+  void split_in_order(const Affine& qkv);
+  void split_by_kv_head(const Affine& qkv);
+
+  int64_t q_width() const { return heads * head_dim; }
+  int64_t kv_width() const { return kv_heads * head_dim; }
+  int64_t qkv_width() const { return q_width() + 2 * kv_width(); }
+  CacheKind cache() const { return window > 0 ? CacheKind::Window : CacheKind::Pages; }
   BlockFacts facts() const;
   std::unique_ptr<LayerBlock> build(Builder& builder) const;
 };
 
-// One rank's heads of one layer, with their pages. One product gives their columns, as [k | v | q].
+// One rank's heads of one layer, with their pages. One product gives their columns, as [v | k | q].
 class AttentionShare {
  public:
   AttentionShare(Builder& builder, const AttentionSpec& spec);
 
   int64_t width() const { return q_column() + q_.size(); }
-  int64_t q_column() const { return 2 * args_.kv_heads * args_.head_dim; }
+  int64_t k_column() const { return args_.kv_heads * args_.head_dim; }
+  int64_t q_column() const { return 2 * k_column(); }
   Range q_rows() const { return q_; }  // Of spec.q, and so the inputs of spec.out.
 
   // Declares that product, with the rows of `more` after its own.
   Linear declare_input(Builder& builder, const AttentionSpec& spec, const Fused& more = {}) const;
-  AttentionArgs args(const Pass& pass, const Matrix& kvq) const;
+  // Declares the norms' weights for the columns [k | q]. Null if there are none.
+  const float* declare_norms(Builder& builder, const AttentionSpec& spec) const;
+  AttentionArgs args(const Pass& pass, const Matrix& vkq) const;
 
  private:
   Range q_;

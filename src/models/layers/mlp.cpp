@@ -45,7 +45,7 @@ Range MlpSpec::own_columns(const Builder& builder) const {
 }
 
 Linear MlpSpec::declare_up(Builder& builder) const {
-  const bool gated = activation == Activation::SiluGate;
+  const bool gated = is_gate(activation);
   Fused rows;
   if (gated) rows.add(gate, own_columns(builder));
   rows.add(up, own_columns(builder));

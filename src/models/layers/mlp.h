@@ -7,7 +7,7 @@ namespace lockstep {
 struct MlpSpec {
   int64_t width = 0;  // Between `up` and `down`.
   Activation activation = Activation::GeluTanh;
-  Affine gate;  // Only with SiluGate.
+  Affine gate;  // Only if the activation is a gate.
   Affine up;
   Affine down;
 

@@ -9,10 +9,10 @@ class Parallel final : public LayerBlock {
  public:
   Parallel(Builder& builder, const AttentionSpec& attention, const Affine& mlp_norm, const MlpSpec& mlp)
       : heads_(builder, attention), activation_(mlp.activation) {
+    if (!attention.k_norm.absent()) fail("internal error: a parallel block has no norms of its heads");
     const Range columns = mlp.own_columns(builder);
     if (mlp_norm.weight.absent()) {
-      if (activation_ == Activation::SiluGate)
-        fail("internal error: a gated MLP in parallel needs its own norm");
+      if (is_gate(activation_)) fail("internal error: a gated MLP in parallel needs its own norm");
       Fused up;
       up.add(mlp.up, columns);
       in_ = heads_.declare_input(builder, attention, up);
@@ -23,23 +23,23 @@ class Parallel final : public LayerBlock {
       up_ = mlp.declare_up(builder);
       residual_copy_ = builder.fp32_activations("residual copy", mlp.up.weight.cols());
     }
-    wide_ = builder.activations("kvq and mlp", heads_.width() + columns.size());
+    wide_ = builder.activations("vkq and mlp", heads_.width() + columns.size());
     output_.add(attention.out, heads_.q_rows());
     output_.add(mlp.down, columns);
   }
 
   void forward(const Pass& pass, const AddNormArgs& norm, LinearArgs output) const override {
     const Matrix wide = pass.rows_of(wide_);
-    const Matrix kvq = wide.columns(0, heads_.width());
-    const AttentionArgs attention = heads_.args(pass, kvq);
+    const Matrix vkq = wide.columns(0, heads_.width());
+    const AttentionArgs attention = heads_.args(pass, vkq);
     output.in = wide.columns(heads_.q_column(), wide.cols - heads_.q_column());
     if (!up_) {
       LinearArgs in = in_.args(norm.out, wide, activation_);
-      in.activation_from = kvq.cols;
-      in.bias_from = biased_heads_ ? 0 : kvq.cols;
+      in.activation_from = vkq.cols;
+      in.bias_from = biased_heads_ ? 0 : vkq.cols;
       return pass.ops.norm_mlp(pass.step, {norm, in, attention, output});
     }
-    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, kvq));
+    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, vkq));
     pass.ops.attention(pass.step, attention);
     // The MLP's own norm of the same residual. add_norm always writes a residual, so it gets a scratch one.
     const AddNormArgs again{.delta = norm.residual,
@@ -50,7 +50,7 @@ class Parallel final : public LayerBlock {
                             .weight = mlp_norm_.weight,
                             .norm_bias = mlp_norm_.bias,
                             .out = norm.out};
-    const Matrix hidden = wide.columns(kvq.cols, wide.cols - kvq.cols);
+    const Matrix hidden = wide.columns(vkq.cols, wide.cols - vkq.cols);
     pass.ops.norm_mlp(pass.step,
                       {.norm = again, .up = up_->args(norm.out, hidden, activation_), .down = output});
   }
@@ -63,7 +63,7 @@ class Parallel final : public LayerBlock {
   Norm mlp_norm_;
   std::optional<Linear> up_;  // Unless in_ gives the MLP's columns too.
   Matrix residual_copy_;
-  Matrix wide_;  // [k | v | q | mlp]
+  Matrix wide_;  // [v | k | q | mlp]
 };
 
 }  // namespace

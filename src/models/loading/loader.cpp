@@ -15,6 +15,7 @@ constexpr int64_t kBlockElements = 1 << 20;
 // A weight is joined from blocks of stored tensors, and loaded a range of rows at a time. This says where one
 // block goes in the buffer for that range: from (row, col) on, in every row_step-th row.
 struct Placement {
+  const Source* source;
   const Tensor* tensor;
   Block block;
   int64_t row;
@@ -40,7 +41,7 @@ std::vector<Placement> place(const Weight& weight, const TensorMap& sources, Ran
     if (begin < end && !source.absent()) {
       const int64_t row = step == 2 ? static_cast<int64_t>(i) : first_row + begin - rows.begin;
       const Block wanted{{block.rows.begin + begin, block.rows.begin + end}, block.cols};
-      placements.push_back({sources.at(source.name()).get(), wanted, row, step, col});
+      placements.push_back({&source, sources.at(source.name()).get(), wanted, row, step, col});
     }
     if (weight.join == Join::Stack) first_row += block.rows.size();
     if (weight.join == Join::SideBySide) col += block.cols.size();
@@ -108,10 +109,12 @@ std::vector<float> read_floats(const Weight& weight, const TensorMap& sources) {
   std::vector<float> values(weight.shape.rows * cols);
   for (const Placement& placement : place(weight, sources, {0, weight.shape.rows})) {
     const std::vector<float> part = placement.tensor->read_floats(placement.block);
+    const Source& source = *placement.source;
     const int64_t part_cols = placement.block.cols.size();
     for (int64_t row = 0; row < placement.block.rows.size(); ++row) {
       float* target = &values[(placement.row + row * placement.row_step) * cols + placement.col];
-      for (int64_t col = 0; col < part_cols; ++col) target[col] += part[row * part_cols + col];
+      for (int64_t col = 0; col < part_cols; ++col)
+        target[col] += (part[row * part_cols + col] + source.offset) * source.factor;
     }
   }
   return values;
@@ -134,7 +137,8 @@ void upload_floats(Backend& backend, const Weight& weight, const std::vector<flo
   const auto& zeroed = weight.floats->zeroed;
   std::vector<float> values(stored.size());
   for (int64_t row = 0; row < rows; ++row) {
-    if (row < zeroed.rows && row % zeroed.head_dim >= zeroed.first_dim) continue;
+    if (row >= zeroed.rows.begin && row < zeroed.rows.end && row % zeroed.head_dim >= zeroed.first_dim)
+      continue;
     for (int64_t col = 0; col < cols; ++col) {
       const float value = stored[row * cols + col];
       values[weight.floats->transposed ? col * rows + row : row * cols + col] =

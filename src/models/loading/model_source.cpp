@@ -40,8 +40,8 @@ class ArchitectureSource : public ModelSource {
     Builder builder(&backend, layout, arenas);
     auto model = std::make_unique<Model>(builder, spec());
 
-    for (const auto& [rotary, data] : builder.rotary_tables()) {
-      const std::vector<float> values = rotary.table(layout.limits.positions);
+    for (const auto& [formula, positions, data] : builder.position_tables()) {
+      const std::vector<float> values = tabulate(formula, positions);
       memory.upload(data, values.data(), std::ssize(values) * size_of(DType::F32));
     }
     if (layout.stand_in) {
@@ -106,11 +106,8 @@ class RandomSource final : public ArchitectureSource {
         architecture_(read_architecture(checkpoint_.config)),
         fingerprint_(Checksum::of(checkpoint_.config.dump())) {
     architecture_.info.stored_dtype = stated_dtype(checkpoint_.config);
-    for (const Weight& weight : list_weights(architecture_, {})) {
-      for (const auto& [source, block] : weight.segments) {
-        if (!source.absent()) architecture_.info.parameters += source.rows() * source.cols();
-      }
-    }
+    for (const auto& [source, is_matrix] : list_sources(architecture_))
+      architecture_.info.parameters += source.rows() * source.cols();
   }
 
   std::filesystem::path folder() const override { return checkpoint_.folder; }

@@ -28,8 +28,8 @@ bool has_own_head(const TensorMap& tensors, const ModelSpec& spec) {
   const auto head = tensors.find(spec.head.weight.tensor);
   const auto embedding = find_tensor(tensors, spec.embedding.tensor);
   if (head == tensors.end() || embedding == tensors.end()) return false;
-  head->second->expect_shape({spec.vocab, spec.width});
-  embedding->second->expect_shape({spec.vocab, spec.width});
+  head->second->expect_shape(spec.embedding.shape);
+  embedding->second->expect_shape(spec.embedding.shape);
   return std::ranges::any_of(head->second->row_blocks(), [&](const Block& block) {
     return head->second->read_floats(block) != embedding->second->read_floats(block);
   });
@@ -83,22 +83,19 @@ void bind_sources(StoredModel& model) {
   const Checkpoint& checkpoint = model.checkpoint;
   std::set<std::string> used;
   std::map<DType, int64_t> parameters;
-  for (const Weight& weight : list_weights(model.architecture, {})) {
-    for (const auto& [source, block] : weight.segments) {
-      if (source.absent()) continue;
-      const std::string name = checkpoint.holds_segments ? source.name() : source.tensor;
-      const auto found = find_tensor(checkpoint.tensors, name);
-      if (found == checkpoint.tensors.end()) {
-        fail("{} has no tensor {}, which {} calls for", checkpoint.folder.string(), name,
-             checkpoint.config.origin());
-      }
-      if (checkpoint.holds_segments) found->second->expect_shape({source.rows(), source.cols()});
-      model.sources[source.name()] =
-          checkpoint.holds_segments ? found->second : take_apart(found->second, source);
-      used.insert(found->first);
-      parameters[found->second->dtype()] += weight.floats ? 0 : source.rows() * source.cols();
-      model.architecture.info.parameters += source.rows() * source.cols();
+  for (const auto& [source, is_matrix] : list_sources(model.architecture)) {
+    const std::string name = checkpoint.holds_segments ? source.name() : source.tensor;
+    const auto found = find_tensor(checkpoint.tensors, name);
+    if (found == checkpoint.tensors.end()) {
+      fail("{} has no tensor {}, which {} calls for", checkpoint.folder.string(), name,
+           checkpoint.config.origin());
     }
+    if (checkpoint.holds_segments) found->second->expect_shape({source.rows(), source.cols()});
+    model.sources[source.name()] =
+        checkpoint.holds_segments ? found->second : take_apart(found->second, source);
+    used.insert(found->first);
+    parameters[found->second->dtype()] += is_matrix ? source.rows() * source.cols() : 0;
+    model.architecture.info.parameters += source.rows() * source.cols();
   }
   check_unused(model, used);
   const auto fewer = [](const auto& a, const auto& b) { return a.second < b.second; };

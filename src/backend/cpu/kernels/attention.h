@@ -21,10 +21,10 @@ LOCKSTEP_INLINE void store_cached(std::byte* to, Floats v) {
   store(to, Type == DType::F16 ? narrow_f16(v) : narrow_bf16(v));
 }
 
-inline void rotate(const AttentionArgs& args, float* head, int64_t position) {
+inline void rotate(const AttentionArgs& args, const Run& run, float* head, int64_t position) {
   const int64_t dim = args.rotary_dim;
   if (dim == 0) return;
-  const float* table = args.rotary_table + position * dim;
+  const float* table = args.rotary_table_of(run) + position * dim;
   if (args.pairs == RotaryPairs::Adjacent) {
     const Floats sign = (lane_numbers() & 1) == 0 ? splat(-1) : splat(1);
     for (int64_t i = 0; i < dim; i += kLanes) {
@@ -48,16 +48,16 @@ inline void rotate(const AttentionArgs& args, float* head, int64_t position) {
   }
 }
 
-// One KV head's keys and values, for one sequence.
+// One KV head's keys and values, for one sequence. Its positions count from the start of page `first_page`.
 template <DType Type>
 struct HeadCache {
   static constexpr int64_t kSize = size_of(Type);
   static constexpr int64_t kKeyStride = kPageTokens * kSize;  // From one dimension of a key to the next.
 
-  HeadCache(const Step& step, const AttentionArgs& args, int64_t kv_head, const Run& run)
+  HeadCache(const Step& step, const AttentionArgs& args, int64_t kv_head, const Run& run, int64_t first_page)
       : base(args.cache.base + kv_head * head_page_bytes(args.head_dim, Type)),
         page_stride(args.cache.stride),
-        pages(step.pages + run.first_page),
+        pages(step.pages + (args.first_page_of(run) + first_page)),
         head_dim(args.head_dim),
         value_stride(cache_dims(args.head_dim) * kSize) {}
 
@@ -79,18 +79,19 @@ void store_rows(const Step& step, const AttentionArgs& args, int64_t kv_head, Ra
   using Cache = HeadCache<Type>;
   const int64_t dim = args.head_dim;
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const Cache cache(step, args, kv_head, step.runs[step.row_runs[row]]);
+    const Run& run = step.runs[step.row_runs[row]];
     const int64_t position = position_of(step, row);
+    const Cache page(step, args, kv_head, run, position / kPageTokens);
     float* k = floats(args.k, row) + kv_head * dim;
     const float* v = floats(args.v, row) + kv_head * dim;
-    std::byte* key = cache.key(position);
-    std::byte* value = cache.value(position);
+    std::byte* key = page.key(position % kPageTokens);
+    std::byte* value = page.value(position % kPageTokens);
     // Stores wait for their lines one after another; these fetches overlap.
     if (position % kPageTokens == 0 || row == rows.begin || step.row_runs[row] != step.row_runs[row - 1]) {
-      prefetch_range(cache.page(position), dim * Cache::kKeyStride);
-      prefetch_range(value, cache.value_stride);
+      prefetch_range(page.page(0), dim * Cache::kKeyStride);
+      prefetch_range(value, page.value_stride);
     }
-    rotate(args, k, position);
+    rotate(args, run, k, position);
     for (int64_t i = 0; i < dim; i += kLanes) {
       store_cached<Type>(value + i * Cache::kSize, load_up_to(v + i, dim - i));
       std::byte lanes[sizeof(Floats)];
@@ -129,6 +130,7 @@ class Lookahead {
  public:
   Lookahead(const Step& step, const AttentionArgs& args, DType type, int64_t kv_head, Range rows)
       : step_(step),
+        args_(args),
         base_(args.cache.base + kv_head * head_page_bytes(args.head_dim, type)),
         page_stride_(args.cache.stride),
         half_bytes_(head_page_bytes(args.head_dim, type) / 2),
@@ -152,8 +154,10 @@ class Lookahead {
     if (half_ == 2 * page_count_) {
       if (row_ >= end_row_) return false;
       const Run& run = step_.runs[step_.row_runs[row_]];
-      pages_ = step_.pages + run.first_page;
-      page_count_ = position_of(step_, row_) / kPageTokens + 1;
+      const int64_t position = position_of(step_, row_);
+      const int64_t first = first_visible(position, args_.window) / kPageTokens;
+      pages_ = step_.pages + (args_.first_page_of(run) + first);
+      page_count_ = position / kPageTokens + 1 - first;
       half_ = 0;
       row_ = run.first_row + run.length;
     }
@@ -164,6 +168,7 @@ class Lookahead {
   }
 
   const Step& step_;
+  const AttentionArgs& args_;
   const std::byte* base_;
   int64_t page_stride_;
   int64_t half_bytes_;
@@ -209,19 +214,37 @@ void score_keys(const HeadCache<Type> cache, const QueryTile tile, int64_t lengt
   }
 }
 
-// Turns scores, which are in units of ln 2, into weights, and returns their sum.
-inline float exponentiate(float* scores, int64_t length) {
+// One query of a tile. Its positions count as the tile's HeadCache does.
+struct Query {
+  float* head;
+  Range keys;
+  const float* key_bias;  // Null, or its head's.
+};
+
+// Turns a query's scores, which are in units of ln 2, into weights, and returns their sum.
+inline float exponentiate(float* all_scores, const Query& query, float cap) {
+  float* scores = all_scores + query.keys.begin;
+  const int64_t length = query.keys.size();
+  for (int64_t i = 0; cap > 0 && i < length; i += kLanes)
+    store_up_to(scores + i, soft_cap(load_up_to(scores + i, length - i), cap * kLog2E), length - i);
+  if (query.key_bias != nullptr) {
+    const float* biases = query.key_bias + query.keys.begin;
+    for (int64_t i = 0; i < length; i += kLanes) {
+      const Floats bias = load_up_to(biases + i, length - i) - biases[length - 1];
+      store_up_to(scores + i, mul_add(bias, splat(kLog2E), load_up_to(scores + i, length - i)), length - i);
+    }
+  }
   const float max = largest(scores, length);
   Floats sum = {};
   for (int64_t i = 0; i < length; i += kLanes) {
-    const Floats weight = keep_up_to(exp2(load(scores + i) - max), length - i, 0);
-    store(scores + i, weight);
+    const Floats weight = keep_up_to(exp2(load_up_to(scores + i, length - i) - max), length - i, 0);
+    store_up_to(scores + i, weight, length - i);
     sum += weight;
   }
   return sum_of_lanes(sum);
 }
 
-// Starting from position 0 overwrites the outputs; otherwise they are added to.
+// Adds to the outputs.
 template <DType Type, int Queries>
 void mix_values(const HeadCache<Type> cache, const QueryTile tile, Range positions, Lookahead* lookahead) {
   const int64_t last = (cache.head_dim - 1) / kLanes * kLanes;
@@ -233,8 +256,7 @@ void mix_values(const HeadCache<Type> cache, const QueryTile tile, Range positio
       offsets[v] = std::min(first + v * kLanes, last) * cache.kSize;
       LOCKSTEP_UNROLL
       for (int q = 0; q < Queries; ++q) {
-        sums[q][v] =
-            positions.begin == 0 ? Floats{} : load(tile.outputs + q * tile.head_stride + first + v * kLanes);
+        sums[q][v] = load(tile.outputs + q * tile.head_stride + first + v * kLanes);
       }
     }
     for (int64_t position = positions.begin; position < positions.end;) {
@@ -265,28 +287,38 @@ void mix_values(const HeadCache<Type> cache, const QueryTile tile, Range positio
   }
 }
 
-// `lengths` ascend. Leaves each query's weighted sum of values in the tile, and its sum of weights in
-// `totals`.
+// Both ends of the queries' keys ascend. Leaves each query's weighted sum of values in the tile, and its sum
+// of weights in `totals`.
 template <DType Type, int Queries>
-void attend_tile(const HeadCache<Type>& cache, const QueryTile& tile, const int64_t* lengths,
+void attend_tile(const HeadCache<Type>& cache, const QueryTile& tile, const Query* queries, float cap,
                  Lookahead* lookahead, float* totals) {
-  score_keys<Type, Queries>(cache, tile, lengths[Queries - 1], lookahead);
-  for (int q = 0; q < Queries; ++q) totals[q] = exponentiate(tile.from(q).scores, lengths[q]);
+  score_keys<Type, Queries>(cache, tile, queries[Queries - 1].keys.end, lookahead);
+  for (int q = 0; q < Queries; ++q) totals[q] = exponentiate(tile.from(q).scores, queries[q], cap);
+  std::memset(tile.outputs, 0, Queries * tile.head_stride * sizeof(float));
+
+  // A query takes the keys that not all of them see by itself. Zero weights for the others would not do,
+  // since a value that it must not see may be NaN.
+  const auto mix_alone = [&](int q, Range keys) {
+    if (keys.size() > 0) mix_values<Type, 1>(cache, tile.from(q), keys, nullptr);
+  };
+  const Range common = {queries[Queries - 1].keys.begin, queries[0].keys.end};
+  if (common.size() <= 0) {
+    for (int q = 0; q < Queries; ++q) mix_alone(q, queries[q].keys);
+    return;
+  }
+  for (int q = 0; q < Queries; ++q) mix_alone(q, {queries[q].keys.begin, common.begin});
   constexpr int64_t kBlock = 4 * kPageTokens;  // A wide head takes several passes, so they stay this short.
-  for (int64_t first = 0; first < lengths[0]; first += kBlock) {
-    mix_values<Type, Queries>(cache, tile, {first, std::min(first + kBlock, lengths[0])}, lookahead);
+  for (int64_t first = common.begin / kBlock * kBlock; first < common.end; first += kBlock) {
+    mix_values<Type, Queries>(
+        cache, tile, {std::max(first, common.begin), std::min(first + kBlock, common.end)}, lookahead);
   }
-  // Not zero weights for what a query must not see: a later token's value may be NaN.
-  for (int q = 1; q < Queries; ++q) {
-    if (lengths[q] > lengths[0]) mix_values<Type, 1>(cache, tile.from(q), {lengths[0], lengths[q]}, nullptr);
-  }
+  for (int q = 0; q < Queries; ++q) mix_alone(q, {common.end, queries[q].keys.end});
 }
 
 // `rows` lie within `run`.
 template <DType Type>
 void attend_run(const Step& step, const AttentionArgs& args, int64_t kv_head, const Run& run, Range rows,
                 Lookahead& lookahead, float* scratch) {
-  const HeadCache<Type> cache(step, args, kv_head, run);
   const int64_t dim = args.head_dim;
   const int64_t group = args.heads / args.kv_heads;
   const int64_t head_stride = round_up(dim, kVectorPadding);
@@ -295,30 +327,37 @@ void attend_run(const Step& step, const AttentionArgs& args, int64_t kv_head, co
   const float factor = args.scale * kLog2E;
   for (int64_t first = rows.begin * group; first < rows.end * group; first += kQueryTile) {
     const int64_t count = std::min(kQueryTile, rows.end * group - first);
-    float* heads[kQueryTile];
-    int64_t lengths[kQueryTile];
+    const int64_t first_page = first_visible(position_of(step, first / group), args.window) / kPageTokens;
+    const int64_t origin = first_page * kPageTokens;
+    const HeadCache<Type> cache(step, args, kv_head, run, first_page);
+    Query queries[kQueryTile];
     float totals[kQueryTile];
     for (int64_t q = 0; q < count; ++q) {
       const int64_t row = (first + q) / group;
-      heads[q] = floats(args.q, row) + (kv_head * group + (first + q) % group) * dim;
-      lengths[q] = position_of(step, row) + 1;
-      float* query = tile.from(q).queries;
-      for (int64_t i = 0; i < dim; i += kLanes) store(query + i, load_up_to(heads[q] + i, dim - i) * factor);
-      rotate(args, query, lengths[q] - 1);
+      const int64_t head = kv_head * group + (first + q) % group;
+      const int64_t position = position_of(step, row);
+      queries[q] = {
+          floats(args.q, row) + head * dim,
+          {first_visible(position, args.window) - origin, position + 1 - origin},
+          args.key_bias == nullptr ? nullptr : args.key_bias + head * args.key_bias_stride + origin};
+      float* scaled = tile.from(q).queries;
+      for (int64_t i = 0; i < dim; i += kLanes)
+        store(scaled + i, load_up_to(queries[q].head + i, dim - i) * factor);
+      rotate(args, run, scaled, position);
     }
     Lookahead* const cold = first == rows.begin * group ? &lookahead : nullptr;
     static_assert(kQueryTile == 4);
     switch (count) {
-      case 1: attend_tile<Type, 1>(cache, tile, lengths, cold, totals); break;
-      case 2: attend_tile<Type, 2>(cache, tile, lengths, cold, totals); break;
-      case 3: attend_tile<Type, 3>(cache, tile, lengths, cold, totals); break;
-      default: attend_tile<Type, 4>(cache, tile, lengths, cold, totals);
+      case 1: attend_tile<Type, 1>(cache, tile, queries, args.score_cap, cold, totals); break;
+      case 2: attend_tile<Type, 2>(cache, tile, queries, args.score_cap, cold, totals); break;
+      case 3: attend_tile<Type, 3>(cache, tile, queries, args.score_cap, cold, totals); break;
+      default: attend_tile<Type, 4>(cache, tile, queries, args.score_cap, cold, totals);
     }
     for (int64_t q = 0; q < count; ++q) {
       const float inverse = 1 / totals[q];
       const float* output = tile.from(q).outputs;
       for (int64_t i = 0; i < dim; i += kLanes)
-        store_up_to(heads[q] + i, load(output + i) * inverse, dim - i);
+        store_up_to(queries[q].head + i, load(output + i) * inverse, dim - i);
     }
   }
 }

@@ -230,8 +230,9 @@ void multiply_rows(const TilePass& pass, int64_t rows) {
   multiply_tile<Format, kMaxTileRows>(pass);
 }
 
-LOCKSTEP_INLINE Floats activate(Floats x, Activation activation) {
+LOCKSTEP_INLINE Floats activate(Floats x, Activation activation, float cap) {
   switch (activation) {
+    case Activation::SoftCap: return soft_cap(x, cap);
     case Activation::GeluTanh: return gelu_tanh(x);
     case Activation::GeluErf: return gelu_erf(x);
     case Activation::Relu: return larger(Floats{}, x);
@@ -248,12 +249,15 @@ inline void finish_tile(const GemmJob& job, int64_t first_col, Range rows, const
   if (args.bias != nullptr) {
     for (int v = 0; v < 2; ++v) bias[v] = load_up_to(args.bias + first_col + v * kLanes, cols - v * kLanes);
   }
-  if (args.activation == Activation::SiluGate) {
+  if (is_gate(args.activation)) {
+    const bool by_silu = args.activation == Activation::SiluGate;
     float* out = floats(args.out, rows.begin) + first_col / 2;
     for (int64_t row = 0; row < rows.size(); ++row) {
       const Floats left = load(sums + row * kPanelWidth) + bias[0];
       const Floats right = load(sums + row * kPanelWidth + kLanes) + bias[1];
-      store_up_to(out + row * stride, silu(even_lanes(left, right)) * odd_lanes(left, right), cols / 2);
+      const Floats gate = even_lanes(left, right);
+      store_up_to(out + row * stride, (by_silu ? silu(gate) : gelu_tanh(gate)) * odd_lanes(left, right),
+                  cols / 2);
     }
     return;
   }
@@ -275,7 +279,8 @@ inline void finish_tile(const GemmJob& job, int64_t first_col, Range rows, const
     for (int64_t row = 0; row < rows.size(); ++row) {
       Floats x = load(sums + row * kPanelWidth + col) + bias[col / kLanes];
       if (soften) x = softplus(x);
-      if (activation != Activation::None) x = lane_numbers() < plain_lanes ? x : activate(x, activation);
+      if (activation != Activation::None)
+        x = lane_numbers() < plain_lanes ? x : activate(x, activation, args.cap);
       store_up_to(out + row * stride, x, cols - col);
     }
   }
@@ -283,7 +288,7 @@ inline void finish_tile(const GemmJob& job, int64_t first_col, Range rows, const
 
 // A tile's outputs lie on as many pages as it has rows, which no hardware prefetcher foresees.
 LOCKSTEP_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_col, Range rows) {
-  const int64_t columns_per_output = args.activation == Activation::SiluGate ? 2 : 1;
+  const int64_t columns_per_output = is_gate(args.activation) ? 2 : 1;
   for (int64_t col = 0; col < kPanelWidth; col += columns_per_output * kCacheLine / 4) {
     const float* out = floats(args.out, 0) + ((first_col + col) >> (columns_per_output - 1));
     for (int64_t row = rows.begin; row < rows.end; ++row) prefetch(out, row * args.out.stride * 4);

@@ -65,6 +65,11 @@ LOCKSTEP_INLINE Floats gelu_tanh(Floats x) {
   return x / (1.0F + exp2(x * polynomial(x * x, kFactor, kFactor * 0.044715F)));
 }
 
+// cap * tanh(x / cap), by the same identity.
+LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
+  return 2 * cap / (1.0F + exp2(x * (-2 * kLog2E / cap))) - cap;
+}
+
 // With the Chebyshev fit to erfc from Numerical Recipes, whose relative error is below 1.2e-7.
 LOCKSTEP_INLINE Floats gelu_erf(Floats x) {
   const Floats z = magnitude(x) * 0.70710678F;

@@ -50,17 +50,22 @@ inline void add_norm(const Step& step, const AddNormArgs& shared_args, Range row
       sum += x;
       squares += x * x;
     }
+    float* out = floats(args.out, row);
+    if (args.weight == nullptr) {
+      std::memcpy(out, residual, cols * sizeof(float));
+      continue;
+    }
     const bool centred = args.kind == NormKind::Layer;
     const float mean = centred ? sum_of_lanes(sum) / width : 0;
     const float spread = centred ? sum_of_squares_about(residual, cols, mean) : sum_of_lanes(squares);
     const float inverse = 1 / std::sqrt(spread / width + args.epsilon);
-    float* out = floats(args.out, row);
     for (int64_t i = 0; i < cols; i += kLanes) {
       Floats x =
           (load_up_to(residual + i, cols - i) - mean) * inverse * load_up_to(args.weight + i, cols - i);
       if (args.norm_bias != nullptr) x += load_up_to(args.norm_bias + i, cols - i);
       store_up_to(out + i, x, cols - i);
     }
+    if (args.replaces_residual) std::memcpy(residual, out, cols * sizeof(float));
   }
 }
 

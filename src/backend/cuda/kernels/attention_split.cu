@@ -79,22 +79,33 @@ struct SplitShared {
   bool finished_last;
 };
 
+// A block's work: the query heads from first_head to last_head, at `position`, over keys [begin, end).
+struct Part {
+  int kv_head;
+  int first_head;
+  int last_head;
+  int position;
+  int begin;
+  int end;
+};
+
 template <KvType kType, int kQueries>
-__device__ __forceinline__ void attend_keys(const AttentionParams& p, const Run& run, int kv_head, int begin,
-                                            int end, int lanes, const Floats (&q)[kQueries],
+__device__ __forceinline__ void attend_keys(const AttentionParams& p, const Run& run, const Part& part,
+                                            int lanes, const Floats (&q)[kQueries],
                                             Running (&running)[kQueries]) {
+  const int end = part.end;
   constexpr int kKeys = kQueries == kMaxQueries ? 2 : kType == KvType::Fp8 && kQueries == 1 ? 8 : 4;
   const int teams = kThreads / lanes;
   const int team = thread_id() / lanes;
   // Lanes past the head repeat its last vector: their queries are zero and their sums unused.
   const int lane = min(thread_id() % lanes, p.layout.padded_dim / kVector - 1);
-  for (int base = begin; base < end; base += teams * kKeys) {
+  for (int base = part.begin; base < end; base += teams * kKeys) {
     // Loads return in order, so a page looked up between them would wait for memory. Past the end the last
     // key is read again, and masked below.
     CachedToken tokens[kKeys];
 #pragma unroll
     for (int k = 0; k < kKeys; ++k)
-      tokens[k] = cached_token(p, run, kv_head, min(base + k * teams + team, end - 1));
+      tokens[k] = cached_token(p, run, part.kv_head, min(base + k * teams + team, end - 1));
     Cached<kType> keys[kKeys];
     Cached<kType> values[kKeys];
 #pragma unroll
@@ -118,6 +129,21 @@ __device__ __forceinline__ void attend_keys(const AttentionParams& p, const Run&
       for (int i = 0; i < kQueries * kKeys; ++i) {
         float& score = scores[i / kKeys][i % kKeys];
         score += __shfl_xor_sync(kAllLanes, score, offset);
+      }
+    }
+    if (p.args.score_cap > 0) {
+#pragma unroll
+      for (int i = 0; i < kQueries * kKeys; ++i) {
+        float& score = scores[i / kKeys][i % kKeys];
+        score = soft_cap(score, p.args.score_cap);
+      }
+    }
+    if (p.args.key_bias != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kQueries * kKeys; ++i) {
+        scores[i / kKeys][i % kKeys] +=
+            key_bias(p.args, min(part.first_head + i / kKeys, part.last_head),
+                     min(base + i % kKeys * teams + team, end - 1), part.position);
       }
     }
 #pragma unroll
@@ -204,9 +230,11 @@ __global__ void __launch_bounds__(kThreads, kQueries == 1 ? 4 : 2)
   const int position = run.position + row - run.first_row;
 
   const int split = static_cast<int>(blockIdx.z);
+  const int first_key = static_cast<int>(first_visible(position, a.window));
+  const int earlier_keys = position - first_key;
   const int split_keys =
-      max(kMinSplitKeys, (position / static_cast<int>(gridDim.z) / kPageTokens + 1) * kPageTokens);
-  const int splits = position / split_keys + 1;
+      max(kMinSplitKeys, (earlier_keys / static_cast<int>(gridDim.z) / kPageTokens + 1) * kPageTokens);
+  const int splits = earlier_keys / split_keys + 1;
   if (split >= splits) return;
 
   const int dim = static_cast<int>(a.head_dim);
@@ -215,7 +243,8 @@ __global__ void __launch_bounds__(kThreads, kQueries == 1 ? 4 : 2)
   const int kv_head = static_cast<int>(blockIdx.y) / blocks_per_group;
   const int first_query = static_cast<int>(blockIdx.y) % blocks_per_group * kQueries;
   const int queries = min(kQueries, group - first_query);
-  const int first_column = (kv_head * group + first_query) * dim;
+  const int first_head = kv_head * group + first_query;
+  const int first_column = first_head * dim;
   const int lanes = team_size(dim, kVector);
 
   if (run.length == 1 && split == splits - 1 && warp_id() <= kValue)
@@ -226,7 +255,8 @@ __global__ void __launch_bounds__(kThreads, kQueries == 1 ? 4 : 2)
     const int g = item / lanes;
     const int first = item % lanes * kVector;
     const Matrix head = slice(a.q, first_column + g * dim, dim);
-    const Floats q = g < queries ? rotated(load8(head, row, first), a, head, row, position, first) : Floats{};
+    const Floats q =
+        g < queries ? rotated(load8(head, row, first), a, run, head, row, position, first) : Floats{};
     store8(&s.values[g][first], kVector, scaled(q, a.scale));
   }
   __syncthreads();
@@ -235,8 +265,11 @@ __global__ void __launch_bounds__(kThreads, kQueries == 1 ? 4 : 2)
   for (int g = 0; g < kQueries; ++g) q[g] = load8(&s.values[g][thread_id() % lanes * kVector], kVector);
 
   Running running[kQueries];
-  attend_keys<kType>(p, run, kv_head, split * split_keys, min((split + 1) * split_keys, position + 1), lanes,
-                     q, running);
+  const int begin = first_key + split * split_keys;
+  attend_keys<kType>(
+      p, run,
+      {kv_head, first_head, first_head + queries - 1, position, begin, min(begin + split_keys, position + 1)},
+      lanes, q, running);
   publish_teams(running, lanes, s);
 
   const int64_t task = int64_t{blockIdx.x} * gridDim.y + blockIdx.y;

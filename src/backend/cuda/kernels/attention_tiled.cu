@@ -3,12 +3,13 @@
 
 // Prefill attention on tensor cores, with an online softmax (Dao, 2023). A block takes one head of a tile of
 // queries, 16 for each warp. Values load while scores are computed, and the next keys while values are
-// summed.
+// summed. A head narrower than the kernel's kDim is padded with zeros.
 namespace lockstep::cuda {
 namespace {
 
 constexpr int kThreads = kTileQueries / 16 * kWarp;
 constexpr int kCacheWarps = 4;
+constexpr int kNarrowestHead = 32;  // For less, most of the work would be on padding.
 
 // One warp for each key, value and, where they are rotated here, query head of a row.
 __global__ void __launch_bounds__(kCacheWarps* kWarp) cache_kernel(const AttentionParams p) {
@@ -25,7 +26,7 @@ __global__ void __launch_bounds__(kCacheWarps* kWarp) cache_kernel(const Attenti
     const Matrix head = slice(a.q, query * a.head_dim, a.rotary_dim);
     const int first = lane_id() * kVector;
     const int position = run.position + static_cast<int>(row) - run.first_row;
-    const Floats q = rotated(load8(head, row, first), a, head, row, position, first);
+    const Floats q = rotated(load8(head, row, first), a, run, head, row, position, first);
     __syncwarp();  // A lane's partners may be another's to write.
     store8(head, row, first, q);
   }
@@ -64,17 +65,21 @@ __device__ __forceinline__ void load_cached(Tile<kKeys, kDim>& tile, const Atten
     const CachedToken& token = tokens[i];
     const std::byte* from = token.vector(p.layout, part);
     const int own = thread_id() % kLanes * kVector;
+    // Columns past the head repeat its last vector, so that every address is the token's, and become zeros.
+    const int last = p.layout.padded_dim - kVector;
     if (p.layout.type == KvType::Fp8) {
       const float scale = valid ? token.scale(p.layout, part) : 0;
 #pragma unroll
-      for (int col = 0; col < kDim; col += kLanes * kVector) {
-        const uint4 halves = fp8_to_half8(*reinterpret_cast<const uint2*>(from + own + col));
-        tile.vector(key, own + col) = pack8<T>(scaled(unpack8<__half>(halves), scale));
+      for (int pass = 0; pass < kDim; pass += kLanes * kVector) {
+        const int col = own + pass;
+        const uint4 halves = fp8_to_half8(*reinterpret_cast<const uint2*>(from + min(col, last)));
+        tile.vector(key, col) = pack8<T>(scaled(unpack8<__half>(halves), col <= last ? scale : 0));
       }
     } else {
 #pragma unroll
-      for (int col = 0; col < kDim; col += kLanes * kVector) {
-        ptx::cp_async(&tile.vector(key, own + col), from + 2 * (own + col), valid);
+      for (int pass = 0; pass < kDim; pass += kLanes * kVector) {
+        const int col = own + pass;
+        ptx::cp_async(&tile.vector(key, col), from + 2 * min(col, last), valid && col <= last);
       }
     }
   }
@@ -101,20 +106,25 @@ __global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParam
   const int end = run.position + tile.offset + count;
   const int warp_row = warp_id() * 16;
   const int warp_position = run.position + tile.offset + warp_row;
-  T* q = element<T>(a.q, run.first_row + tile.offset, head * kDim);
+  const int begin = static_cast<int>(first_visible(run.position + tile.offset, a.window));
+  const int window = a.window > 0 ? static_cast<int>(a.window) : INT32_MAX;
+  const int dim = static_cast<int>(a.head_dim);
+  T* q = element<T>(a.q, run.first_row + tile.offset, head * dim);
 
   for (int item = thread_id(); item < kTileQueries * kDim / kVector; item += kThreads) {
     const int row = item / (kDim / kVector);
     const int col = item % (kDim / kVector) * kVector;
-    ptx::cp_async(&s.queries.vector(row, col), q + min(row, count - 1) * a.q.stride + col, row < count);
+    ptx::cp_async(&s.queries.vector(row, col), q + min(row, count - 1) * a.q.stride + min(col, dim - kVector),
+                  row < count && col < dim);
   }
-  load_cached<T>(s.keys, p, run, kv_head, kKey, 0, end);
+  load_cached<T>(s.keys, p, run, kv_head, kKey, begin, end);
 
   float out[kDim / 8][4] = {};
   float largest[2] = {kNoScore, kNoScore};  // Of this lane's two rows.
   float weights[2] = {};                    // This lane's share.
-  for (int first = 0; first < end; first += kKeys) {
-    const bool sees_keys = warp_row < count && first < warp_position + 16;
+  for (int first = begin; first < end; first += kKeys) {
+    const bool sees_keys =
+        warp_row < count && first < warp_position + 16 && warp_position - (first + kKeys - 1) < window;
     await_tiles();
     load_cached<T>(s.values, p, run, kv_head, kValue, first, end);
     float scores[kKeys / 8][4] = {};
@@ -135,12 +145,28 @@ __global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParam
 
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int visible = warp_position + sum_row(2 * r) - first;
+      const int position = warp_position + sum_row(2 * r);
+      const auto key_of = [&](int i) { return first + i / 2 * 8 + sum_col(i); };
+#pragma unroll
+      for (int i = 0; i < kKeys / 4; ++i) scores[i / 2][2 * r + i % 2] *= a.scale;
+      if (a.score_cap > 0) {
+#pragma unroll
+        for (int i = 0; i < kKeys / 4; ++i) {
+          float& score = scores[i / 2][2 * r + i % 2];
+          score = soft_cap(score, a.score_cap);
+        }
+      }
+      if (a.key_bias != nullptr) {
+#pragma unroll
+        for (int i = 0; i < kKeys / 4; ++i)
+          scores[i / 2][2 * r + i % 2] += key_bias(a, head, min(key_of(i), end - 1), min(position, end - 1));
+      }
       float row_largest = largest[r];
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[i / 2][2 * r + i % 2];
-        score = i / 2 * 8 + sum_col(i) <= visible ? score * a.scale : -kInfinity;
+        // A later key's distance is negative, which as an unsigned number is past any window too.
+        if (static_cast<unsigned>(position - key_of(i)) >= static_cast<unsigned>(window)) score = -kInfinity;
         row_largest = fmaxf(row_largest, score);
       }
       row_largest = team_max(row_largest, 4);
@@ -175,6 +201,7 @@ __global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParam
     const float inverse = 1 / total;
 #pragma unroll
     for (int n = 0; n < kDim / 8; ++n) {
+      if (n * 8 >= dim) continue;
       *reinterpret_cast<uint32_t*>(q + row * a.q.stride + n * 8 + sum_col(0)) =
           pack2<T>(out[n][2 * r] * inverse, out[n][2 * r + 1] * inverse);
     }
@@ -195,9 +222,9 @@ void launch_tiles(const Queue& queue, const TiledParams& params, int64_t count) 
 
 bool can_tile(const Queue& queue, const AttentionArgs& args, KvType type) {
   return queue.sm >= 80 && args.q.dtype != DType::F32 &&
-         (type == kv_type_of(args.q.dtype) || type == KvType::Fp8) &&
-         (args.head_dim == 64 || args.head_dim == 128 || args.head_dim == 256) &&
-         reinterpret_cast<uintptr_t>(args.q.data) % 16 == 0 && args.q.stride % kVector == 0;
+         (type == kv_type_of(args.q.dtype) || type == KvType::Fp8) && args.head_dim >= kNarrowestHead &&
+         args.head_dim % kVector == 0 && reinterpret_cast<uintptr_t>(args.q.data) % 16 == 0 &&
+         args.q.stride % kVector == 0;
 }
 
 void cache_long_runs(const Queue& queue, const AttentionParams& params) {
@@ -209,8 +236,8 @@ void cache_long_runs(const Queue& queue, const AttentionParams& params) {
 }
 
 void attend_tiles(const Queue& queue, const AttentionParams& params, const QueryTile* tiles, int64_t count) {
-  if (params.args.head_dim == 64) return launch_tiles<64>(queue, {params, tiles}, count);
-  if (params.args.head_dim == 128) return launch_tiles<128>(queue, {params, tiles}, count);
+  if (params.args.head_dim <= 64) return launch_tiles<64>(queue, {params, tiles}, count);
+  if (params.args.head_dim <= 128) return launch_tiles<128>(queue, {params, tiles}, count);
   launch_tiles<256>(queue, {params, tiles}, count);
 }
 

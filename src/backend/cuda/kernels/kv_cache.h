@@ -26,17 +26,17 @@ struct CachedToken {
 
 __device__ __forceinline__ CachedToken cached_token(const AttentionParams& p, const Run& run, int kv_head,
                                                     int position) {
-  const int64_t page = p.step.pages[run.first_page + position / kPageTokens];
+  const int64_t page = p.step.pages[p.args.first_page_of(run) + position / kPageTokens];
   return {p.args.cache.base + page * p.args.cache.stride + kv_head * p.layout.head_bytes,
           position % kPageTokens};
 }
 
 // Rotates `v`, the eight dimensions of `head` from `first`.
-__device__ __forceinline__ Floats rotated(const Floats& v, const AttentionArgs& a, const Matrix& head,
-                                          int64_t row, int position, int first) {
+__device__ __forceinline__ Floats rotated(const Floats& v, const AttentionArgs& a, const Run& run,
+                                          const Matrix& head, int64_t row, int position, int first) {
   const int half = static_cast<int>(a.rotary_dim) / 2;
   if (first >= 2 * half) return v;
-  const auto* angles = reinterpret_cast<const float2*>(a.rotary_table) + int64_t{position} * half;
+  const auto* angles = reinterpret_cast<const float2*>(a.rotary_table_of(run)) + int64_t{position} * half;
   const bool adjacent = a.pairs == RotaryPairs::Adjacent;
   Floats result = v;
 #pragma unroll
@@ -52,6 +52,12 @@ __device__ __forceinline__ Floats rotated(const Floats& v, const AttentionArgs& 
   return result;
 }
 
+// What ALiBi adds to the score of a key that the query sees.
+__device__ __forceinline__ float key_bias(const AttentionArgs& a, int head, int key, int query) {
+  const float* biases = a.key_bias + head * a.key_bias_stride;
+  return biases[key] - biases[query];
+}
+
 // A whole warp caches one key, rotated, or one value.
 __device__ __forceinline__ void cache_vector(const AttentionParams& p, const Run& run, int64_t row,
                                              int kv_head, int part) {
@@ -61,7 +67,7 @@ __device__ __forceinline__ void cache_vector(const AttentionParams& p, const Run
   const Matrix head = part == kKey ? slice(a.k, kv_head * a.head_dim, a.head_dim)
                                    : slice(a.v, kv_head * a.head_dim, a.head_dim);
   Floats v = load8(head, row, first);
-  if (part == kKey) v = rotated(v, a, head, row, position, first);
+  if (part == kKey) v = rotated(v, a, run, head, row, position, first);
 
   const CachedToken token = cached_token(p, run, kv_head, position);
   std::byte* to = token.vector(p.layout, part);

@@ -6,10 +6,14 @@
 namespace lockstep::cuda {
 namespace {
 
-__device__ __forceinline__ float activate(float x, Activation activation) {
-  switch (activation) {
-    // (1 + tanh(u)) / 2 = sigmoid(2u).
-    case Activation::GeluTanh: return times_sigmoid(x, 1.5957691216F * x * fmaf(0.044715F * x, x, 1));
+__device__ __forceinline__ float gated(const Epilogue& e, float gate, float up) {
+  return (e.activation == Activation::SiluGate ? silu(gate) : gelu_tanh(gate)) * up;
+}
+
+__device__ __forceinline__ float activate(const Epilogue& e, float x) {
+  switch (e.activation) {
+    case Activation::SoftCap: return soft_cap(x, e.cap);
+    case Activation::GeluTanh: return gelu_tanh(x);
     case Activation::GeluErf: return 0.5F * x * (1 + erff(x * 0.70710678119F));
     case Activation::Relu: return x < 0 ? 0 : x;
     case Activation::Silu: return silu(x);
@@ -22,14 +26,14 @@ __device__ __forceinline__ void finish_pair(const Epilogue& e, int weight_rows, 
                                             float2 sums) {
   const bool both = first + 1 < weight_rows;
   if (e.bias != nullptr) sums = {sums.x + e.bias[first], both ? sums.y + e.bias[first + 1] : 0};
-  if (e.activation == Activation::SiluGate) {
-    store1(e.out, token, first / 2, silu(sums.x) * sums.y);
+  if (is_gate(e.activation)) {
+    store1(e.out, token, first / 2, gated(e, sums.x, sums.y));
     return;
   }
 #pragma unroll 1
   for (int col = first; col <= first + (both ? 1 : 0); ++col) {
     const float sum = col == first ? sums.x : sums.y;
-    store1(e.out, token, col, col >= e.activation_from ? activate(sum, e.activation) : sum);
+    store1(e.out, token, col, col >= e.activation_from ? activate(e, sum) : sum);
   }
 }
 
@@ -275,19 +279,18 @@ __device__ __forceinline__ void finish_vector(const FinishParams& p, int64_t row
     return v;
   };
   Floats v;
-  if (e.activation == Activation::SiluGate) {
+  if (is_gate(e.activation)) {
     const Floats low = biased(2 * col);
     const Floats high = biased(2 * col + kVector);
 #pragma unroll
     for (int i = 0; i < kVector / 2; ++i) {
-      v[i] = silu(low[2 * i]) * low[2 * i + 1];
-      v[i + kVector / 2] = silu(high[2 * i]) * high[2 * i + 1];
+      v[i] = gated(e, low[2 * i], low[2 * i + 1]);
+      v[i + kVector / 2] = gated(e, high[2 * i], high[2 * i + 1]);
     }
   } else {
     v = biased(col);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i)
-      v[i] = col + i >= e.activation_from ? activate(v[i], e.activation) : v[i];
+    for (int i = 0; i < kVector; ++i) v[i] = col + i >= e.activation_from ? activate(e, v[i]) : v[i];
   }
   store8(e.out, row, col, v);
 }

@@ -11,6 +11,7 @@ struct Epilogue {
   int64_t activation_from = 0;
   Matrix out;
   int64_t bias_from = 0;
+  float cap = 0;
   bool may_wait = false;  // Until the next Gemm::multiply(), which the same fused op must call.
 };
 

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) add_norm_kernel(const AddNormP
     return from ? load8(from + col, cols - col) : Floats{};
   };
   if (row == 0 && own < cols) {
-    ptx::prefetch_l2(a.weight + own);
+    if (a.weight != nullptr) ptx::prefetch_l2(a.weight + own);
     if (a.bias != nullptr) ptx::prefetch_l2(a.bias + own);
     if (a.norm_bias != nullptr) ptx::prefetch_l2(a.norm_bias + own);
   }
@@ -80,7 +80,10 @@ __global__ void __launch_bounds__(kMaxThreads, 2) add_norm_kernel(const AddNormP
     const Floats bias = optional(a.norm_bias, col);
     Floats v = values_at(col);
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) v[i] = fmaf((v[i] - mean) * scale, weight[i], bias[i]);
+    for (int i = 0; i < kVector; ++i) {
+      if (a.weight != nullptr) v[i] = fmaf((v[i] - mean) * scale, weight[i], bias[i]);
+    }
+    if (a.replaces_residual) store8(residual + col, cols - col, v);
     store8(a.out, row, col, v);
   }
   // Each thread reads back only what it wrote.

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "core/error.h"
+#include "text/pattern_syntax.h"
 
 namespace lockstep::text {
 namespace {
@@ -14,17 +15,6 @@ std::string error_text(int code) {
   PCRE2_UCHAR message[200];
   pcre2_get_error_message(code, message, std::size(message));
   return reinterpret_cast<const char*>(message);
-}
-
-// PCRE2's \s also takes U+180E. That of Oniguruma, for which tokenizer files are written, does not.
-std::string with_unicode_spaces(std::string_view expression) {
-  std::string result;
-  while (!expression.empty()) {
-    const std::string_view unit = expression.substr(0, expression[0] == '\\' ? 2 : 1);
-    result += unit == "\\s" ? "\\p{White_Space}" : unit == "\\S" ? "\\P{White_Space}" : unit;
-    expression.remove_prefix(unit.size());
-  }
-  return result;
 }
 
 }  // namespace
@@ -43,7 +33,7 @@ Pattern::Pattern(std::string_view source, std::string_view shown, uint32_t optio
 }
 
 Pattern Pattern::regex(std::string_view expression) {
-  return {with_unicode_spaces(expression), expression, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C};
+  return {for_pcre2(expression), expression, PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C};
 }
 
 Pattern Pattern::literal(std::string_view text) { return {text, text, PCRE2_LITERAL}; }

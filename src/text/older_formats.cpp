@@ -16,6 +16,32 @@
 namespace lockstep::text {
 namespace {
 
+constexpr std::string_view kQwen2Words = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+                                         R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// A class keeps its way of cutting words in its code, where vocab.json and merges.txt do not show it.
+std::vector<PreTokenizer> pre_tokenizers_of_class(const Settings& settings) {
+  const bool add_prefix_space = settings.add_prefix_space.value_or(false);
+  switch (settings.tokenizer_class) {
+    case TokenizerClass::Gpt2:
+    case TokenizerClass::GptNeoX: return {byte_level(add_prefix_space, true)};
+    case TokenizerClass::Qwen2:
+      return {split_on(Pattern::regex(kQwen2Words), SplitBehavior::Isolated),
+              byte_level(add_prefix_space, false)};
+    default:
+      fail(
+          "tokenizer_class '{}' needs a tokenizer.json; only GPT-2's and Qwen2's kinds are read from "
+          "vocab.json",
+          excerpt(settings.class_name));
+  }
+}
+
+// Gemma's file lists these among its user-defined symbols, with HTML tags and runs of spaces.
+bool marks_a_turn(const Settings& settings, std::string_view piece) {
+  return settings.class_in_effect() == TokenizerClass::Gemma &&
+         (piece == "<start_of_turn>" || piece == "<end_of_turn>");
+}
+
 // Encodes with SentencePiece, but puts the space mark before a piece of text only where Hugging Face does.
 class SentencePieceEncoder {
  public:
@@ -52,13 +78,11 @@ class SentencePieceEncoder {
 }  // namespace
 
 Pipeline read_vocab_and_merges(const std::filesystem::path& folder, Settings settings) {
-  // Other classes keep their way of cutting words in their code, where these files do not show it.
-  if (settings.tokenizer_class == TokenizerClass::Llama ||
-      settings.tokenizer_class == TokenizerClass::Other) {
-    fail("tokenizer_class '{}' needs a tokenizer.json; only GPT-2's kind is read from vocab.json",
-         excerpt(settings.class_name));
+  if (settings.tokenizer_class == TokenizerClass::Unstated) {
+    const bool is_qwen = settings.family_class == TokenizerClass::Qwen2;
+    settings.tokenizer_class = is_qwen ? TokenizerClass::Qwen2 : TokenizerClass::Gpt2;
   }
-  if (settings.tokenizer_class == TokenizerClass::Unstated) settings.tokenizer_class = TokenizerClass::Gpt2;
+  std::vector<PreTokenizer> pre_tokenizers = pre_tokenizers_of_class(settings);
   Vocabulary vocabulary = read_vocabulary(read_json_file(folder / "vocab.json", kMaxFileBytes));
   const std::string merges_text = read_file(folder / "merges.txt", kMaxFileBytes);
   std::vector<std::string> merge_lines;  // What `merges` points into.
@@ -69,10 +93,12 @@ Pipeline read_vocab_and_merges(const std::filesystem::path& folder, Settings set
   for (const std::string& line : merge_lines) merges.push_back(parse_merge(trim(line)));
 
   Pipeline pipeline;
-  if (settings.tokenizer_class == TokenizerClass::GptNeoX) pipeline.normalizers = {to_nfc};
+  if (settings.tokenizer_class == TokenizerClass::GptNeoX ||
+      settings.tokenizer_class == TokenizerClass::Qwen2) {
+    pipeline.normalizers = {to_nfc};
+  }
   add_stated_tokens(settings, vocabulary, pipeline);
-  pipeline.use_bpe(std::move(vocabulary), merges, {},
-                   {byte_level(settings.add_prefix_space.value_or(false), true)}, {byte_level_bytes});
+  pipeline.use_bpe(std::move(vocabulary), merges, {}, std::move(pre_tokenizers), {byte_level_bytes});
   return pipeline;
 }
 
@@ -96,7 +122,7 @@ Pipeline read_sentencepiece(const std::filesystem::path& folder, Settings settin
     vocabulary.emplace(piece, id);
     pipeline.token_bytes.push_back(model->IsByte(id) ? byte_fallback_bytes(piece)
                                                      : replace_all(piece, mark, " "));
-    if (model->IsControl(id) || model->IsUnknown(id)) {
+    if (model->IsControl(id) || model->IsUnknown(id) || marks_a_turn(settings, piece)) {
       pipeline.added_tokens.push_back({.id = id, .content = piece, .special = true});
     }
   }

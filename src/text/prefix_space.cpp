@@ -73,7 +73,7 @@ std::optional<bool> apply_prefix_space(const Settings& settings, Json& root) {
     if (settings.add_prefix_space && (byte_level_class || unstated)) {
       apply_to_sequence(*settings.add_prefix_space, step.at("pretokenizers"));
     }
-  } else if (stated == TokenizerClass::Llama || unstated) {
+  } else if ((stated == TokenizerClass::Llama || unstated) && !settings.keeps_space_marks) {
     return apply_to_marked_spaces(settings, root);
   }
   return std::nullopt;

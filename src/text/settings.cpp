@@ -24,8 +24,27 @@ TokenizerClass class_named(std::string_view name) {
   if (name == "GPT2Tokenizer" || name == "CodeGenTokenizer") return TokenizerClass::Gpt2;
   if (name == "GPTNeoXTokenizer") return TokenizerClass::GptNeoX;
   if (name == "LlamaTokenizer" || name == "CodeLlamaTokenizer") return TokenizerClass::Llama;
+  if (name == "GemmaTokenizer") return TokenizerClass::Gemma;
+  if (name == "Qwen2Tokenizer") return TokenizerClass::Qwen2;
   return TokenizerClass::Other;
 }
+
+struct FamilyHabits {
+  std::string_view model_type;
+  TokenizerClass tokenizer_class;
+  bool keeps_space_marks = false;
+};
+
+constexpr FamilyHabits kFamilies[] = {
+    {"gpt2", TokenizerClass::Gpt2},           {"gptj", TokenizerClass::Gpt2},
+    {"codegen", TokenizerClass::Gpt2},        {"opt", TokenizerClass::Gpt2},
+    {"gpt_bigcode", TokenizerClass::Gpt2},    {"granite", TokenizerClass::Gpt2},
+    {"mistral", TokenizerClass::Llama, true}, {"phi3", TokenizerClass::Llama, true},
+    {"gemma2", TokenizerClass::Gemma, true},  {"gemma3_text", TokenizerClass::Gemma, true},
+    {"qwen2", TokenizerClass::Qwen2},         {"qwen3", TokenizerClass::Qwen2},
+    {"bloom", TokenizerClass::Other},         {"falcon", TokenizerClass::Other},
+    {"smollm3", TokenizerClass::Other},
+};
 
 std::optional<bool> stated_flag(const Json& config, const char* key) {
   if (optional_field(config, key).is_null()) return std::nullopt;
@@ -79,8 +98,13 @@ void read_config(const Json& config, Settings& settings) {
 
 }  // namespace
 
-Settings read_settings(const std::filesystem::path& folder) {
+Settings read_settings(const std::filesystem::path& folder, std::string_view model_type) {
   Settings settings;
+  if (const auto* family = std::ranges::find(kFamilies, model_type, &FamilyHabits::model_type);
+      family != std::end(kFamilies)) {
+    settings.family_class = family->tokenizer_class;
+    settings.keeps_space_marks = family->keeps_space_marks;
+  }
   bool has_decoder = false;
   read_if_present(folder / "tokenizer_config.json", [&](const Json& config) {
     read_config(config, settings);

@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "text/pipeline.h"
@@ -11,14 +12,16 @@
 namespace lockstep::text {
 
 // The classes of transformers that have defaults of their own, or that obey settings which others do not.
-enum class TokenizerClass { Unstated, Gpt2, GptNeoX, Llama, Other };
+enum class TokenizerClass { Unstated, Gpt2, GptNeoX, Llama, Gemma, Qwen2, Other };
 
 // What tokenizer_config.json, special_tokens_map.json and added_tokens.json say about the tokenizer beside
 // them. What they leave unsaid is unset.
 struct Settings {
   TokenizerClass tokenizer_class = TokenizerClass::Unstated;
   std::string class_name;
-  bool is_for_gpt2_family = false;  // Of the model, whose class counts where none is stated.
+  TokenizerClass family_class = TokenizerClass::Unstated;  // The one that goes with the model's family.
+  // For some families, transformers leaves a tokenizer.json's space marks alone, even with Llama's class.
+  bool keeps_space_marks = false;
 
   std::vector<AddedToken> described_tokens;  // With their flags, from added_tokens_decoder.
   std::vector<AddedToken> bare_tokens;       // Without flags, from added_tokens.json.
@@ -33,8 +36,12 @@ struct Settings {
   std::optional<bool> add_prefix_space;
   std::optional<bool> legacy;  // Whether text after an added token gets a prefix space too.
   bool split_special_tokens = false;
+
+  TokenizerClass class_in_effect() const {
+    return tokenizer_class == TokenizerClass::Unstated ? family_class : tokenizer_class;
+  }
 };
 
-Settings read_settings(const std::filesystem::path& folder);
+Settings read_settings(const std::filesystem::path& folder, std::string_view model_type);
 
 }  // namespace lockstep::text

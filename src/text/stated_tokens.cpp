@@ -53,8 +53,8 @@ class AddedTokens {
 
 using TokensByRole = decltype(Settings::tokens_by_role);
 
-// Where no class is stated, transformers picks one by the model's family. Shards and --tokenizer folders do
-// not tell the family, so here the tokens that are present decide.
+// Where no class is stated, transformers picks one by the model's family. A family can have tokenizers of
+// several kinds, so here only tokens that are present get a role.
 TokensByRole with_class_defaults(const Settings& settings, const AddedTokens& tokens) {
   TokensByRole roles = settings.tokens_by_role;
   const TokenizerClass stated = settings.tokenizer_class;
@@ -63,6 +63,19 @@ TokensByRole with_class_defaults(const Settings& settings, const AddedTokens& to
       roles.try_emplace(role, AddedToken{.content = content, .special = true});
     }
   };
+  // These come first, since Gemma's vocabulary has Llama's <s> and </s> too, as HTML.
+  if (settings.class_in_effect() == TokenizerClass::Gemma) {
+    offer("bos_token", "<bos>", stated == TokenizerClass::Gemma);
+    offer("eos_token", "<eos>", stated == TokenizerClass::Gemma);
+    offer("unk_token", "<unk>", stated == TokenizerClass::Gemma);
+    offer("pad_token", "<pad>", stated == TokenizerClass::Gemma);
+  }
+  if (settings.class_in_effect() == TokenizerClass::Qwen2) {
+    roles.try_emplace("bos_token", std::nullopt);
+    for (const char* role : {"eos_token", "unk_token", "pad_token"}) {
+      offer(role, "<|endoftext|>", stated == TokenizerClass::Qwen2);
+    }
+  }
   for (const char* role : {"bos_token", "eos_token", "unk_token"}) {
     offer(role, "<|endoftext|>", stated == TokenizerClass::Gpt2 || stated == TokenizerClass::GptNeoX);
   }

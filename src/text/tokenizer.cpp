@@ -39,8 +39,7 @@ std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder, s
   for (const Format& format : kFormats) {
     const std::filesystem::path path = folder / format.file;
     if (!text::is_present(path)) continue;
-    text::Settings settings = text::read_settings(folder);
-    settings.is_for_gpt2_family = model_type == "gpt2" || model_type == "gptj" || model_type == "codegen";
+    const text::Settings settings = text::read_settings(folder, model_type);
     std::unique_ptr<Tokenizer> tokenizer;
     text::naming_file(path, [&] { tokenizer = text::make_tokenizer(format.read(folder, settings)); });
     return tokenizer;

@@ -43,7 +43,7 @@ class Tokenizer {
 };
 
 // Null if the folder holds no tokenizer. Throws an Error for one that is broken or not supported.
-// Where the files state no class, transformers goes by the `model_type`.
+// As in transformers, the `model_type` stands in for a class that the files do not state.
 std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder,
                                           std::string_view model_type = "");
 

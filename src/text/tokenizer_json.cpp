@@ -188,13 +188,13 @@ MergeList read_merges(const Json& model) {
 }
 
 // In transformers, GPT-NeoX's class always replaces the file's template by what add_bos_token and
-// add_eos_token say. Llama's does so in version 4. The others keep the template, whatever those two say.
+// add_eos_token say. Llama's and Gemma's do so in version 4. The others keep the template regardless.
 void resolve_template_flags(Settings& settings) {
-  const bool implied = settings.tokenizer_class == TokenizerClass::Unstated && settings.is_for_gpt2_family;
-  const TokenizerClass stated = implied ? TokenizerClass::Gpt2 : settings.tokenizer_class;
+  using enum TokenizerClass;
+  const TokenizerClass used = settings.class_in_effect();
   for (std::optional<bool>* flag : {&settings.add_bos_token, &settings.add_eos_token}) {
-    if (stated == TokenizerClass::GptNeoX) *flag = flag->value_or(false);
-    if (stated == TokenizerClass::Gpt2 || stated == TokenizerClass::Other) flag->reset();
+    if (used == GptNeoX) *flag = flag->value_or(false);
+    if (used == Gpt2 || used == Qwen2 || used == Other) flag->reset();
   }
 }
 

@@ -13,9 +13,9 @@ constexpr int64_t kMostSpareTokens = 8;
 constexpr double kLeastShareOfVocabulary = 0.9;
 
 // Null if the model's own tokenizer cannot be read, which may be just why the user named another.
-std::unique_ptr<Tokenizer> own_tokenizer(const std::filesystem::path& model_folder) {
+std::unique_ptr<Tokenizer> own_tokenizer(const std::filesystem::path& model_folder, std::string_view family) {
   try {
-    return model_folder.empty() ? nullptr : load_tokenizer(model_folder);
+    return model_folder.empty() ? nullptr : load_tokenizer(model_folder, family);
   } catch (const Error&) {
     return nullptr;
   }
@@ -30,7 +30,7 @@ std::unique_ptr<Tokenizer> load_given_tokenizer(const std::string& name, const s
   if (!given)
     fail("--tokenizer {}: found no tokenizer.json, vocab.json with merges.txt, or tokenizer.model", name);
 
-  const std::unique_ptr<Tokenizer> own = own_tokenizer(model_folder);
+  const std::unique_ptr<Tokenizer> own = own_tokenizer(model_folder, model.family);
   const int64_t size = own ? own->size() : model.vocab;
   if (given->size() > std::max(size, model.vocab) + kMostSpareTokens ||
       given->size() < kLeastShareOfVocabulary * size) {

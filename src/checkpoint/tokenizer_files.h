@@ -13,6 +13,7 @@ inline constexpr std::array kTokenizerFiles = {"tokenizer.json",
                                                "merges.txt",
                                                "tokenizer.model",
                                                "chat_template.jinja",
+                                               "chat_template.json",
                                                "additional_chat_templates/tool_use.jinja"};
 
 // It is copied too, but from the model's folder. Chats take their defaults from it.

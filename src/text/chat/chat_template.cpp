@@ -41,13 +41,16 @@ ChatTemplates read_chat_templates(const std::filesystem::path& folder) {
                                    {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
     if (text::is_present(folder / file)) templates[name] = read_chat_template_file(folder / file);
   }
-  const std::filesystem::path config = folder / "tokenizer_config.json";
-  if (!templates.empty() || !text::is_present(config)) return templates;
-  text::naming_file(config,
-                    [&] { templates = templates_in_config(read_json_file(config, text::kMaxFileBytes)); });
-  std::erase_if(templates, [](const auto& entry) {
-    return entry.second.empty() || (entry.first != "default" && entry.first != "tool_use");
-  });
+  // The second is an image processor's file. Mistral Small 3.1 has its template only there.
+  for (const char* file : {"tokenizer_config.json", "chat_template.json"}) {
+    const std::filesystem::path config = folder / file;
+    if (!templates.empty() || !text::is_present(config)) continue;
+    text::naming_file(config,
+                      [&] { templates = templates_in_config(read_json_file(config, text::kMaxFileBytes)); });
+    std::erase_if(templates, [](const auto& entry) {
+      return entry.second.empty() || (entry.first != "default" && entry.first != "tool_use");
+    });
+  }
   return templates;
 }
 

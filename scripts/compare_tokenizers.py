@@ -85,7 +85,8 @@ def sentencepiece_ids(
     """What `legacy` means. transformers 5 differs from it on text that begins with a space."""
     model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
     ids = reference.encode("").ids
-    for piece in re.split(f"({'|'.join(map(re.escape, added))})", text):
+    longest_first = sorted(added, key=len, reverse=True)
+    for piece in re.split(f"({'|'.join(map(re.escape, longest_first))})", text):
         ids += (
             reference.encode(piece, add_special_tokens=False).ids if piece in added else model.encode(piece)
         )
@@ -106,7 +107,7 @@ def reference_cases(folder: Path, count: int) -> list[dict]:
 def count_differences(program: Path, model: str, count: int) -> int:
     folder = Path(model)
     if not folder.is_dir():
-        files = ["tokenizer*", "*tokens*.json", "vocab.json", "merges.txt"]
+        files = ["tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "config.json"]
         folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
     cases = reference_cases(folder, count)
     lines = "".join(json.dumps(case["input"]) + "\n" for case in cases)

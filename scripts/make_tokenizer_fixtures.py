@@ -8,6 +8,7 @@ import io
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 from compare_tokenizers import PHRASES, ROOT, reference_cases
@@ -20,6 +21,14 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN2_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
+CAPITAL, SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN_WORDS = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{CAPITAL}*{SMALL}+|[^\r\n\p{{L}}\p{{N}}]?{CAPITAL}+{SMALL}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BLOOM_WORDS = r" ?[^(\s|[.,!?…。，、।۔،])]+"
+GEMMA_SYMBOLS = ["<start_of_turn>", "<end_of_turn>", "<mask>", "\n", "\n\n", "▁▁", "▁▁▁", "<s>", "</s>"]
 
 
 def byte_level(*steps: pre.PreTokenizer, ignore_merges: bool = False) -> Tokenizer:
@@ -99,6 +108,15 @@ def json_kinds() -> dict[str, Tokenizer]:
     return kinds
 
 
+def cut_by(split: pre.Split, special: list[str], ignore_merges: bool = False) -> Tokenizer:
+    """Trained on uncut text, so that its merges span words, and a missing cut changes the ids."""
+    only_bytes = pre.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer = byte_level(only_bytes, ignore_merges=ignore_merges)
+    tokenizer.pre_tokenizer = pre.Sequence([split, only_bytes])
+    tokenizer.add_special_tokens(special)
+    return tokenizer
+
+
 def new_folder(kind: str) -> Path:
     (FIXTURES / kind).mkdir(parents=True)
     return FIXTURES / kind
@@ -111,7 +129,7 @@ def write_vocab_and_merges(tokenizer: Tokenizer) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"}))
 
 
-def write_sentencepiece() -> None:
+def trained_sentencepiece(**options: Any) -> bytes:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -123,12 +141,107 @@ def write_sentencepiece() -> None:
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
+        **options,
     )
+    return model.getvalue()
+
+
+def write_sentencepiece() -> None:
+    model = trained_sentencepiece()
     for kind, legacy in (("sentencepiece", False), ("sentencepiece-legacy", True)):
         folder = new_folder(kind)
-        (folder / "tokenizer.model").write_bytes(model.getvalue())
+        (folder / "tokenizer.model").write_bytes(model)
         settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": legacy}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def family_folder(kind: str, model_type: str, settings: dict, tokenizer: Tokenizer | None = None) -> Path:
+    folder = new_folder(kind)
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    if tokenizer is not None:
+        tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    return folder
+
+
+def described_tokens(tokenizer: Tokenizer) -> dict:
+    tokens = sorted(tokenizer.get_added_tokens_decoder().items())
+    return {"added_tokens_decoder": {id: token.__getstate__() for id, token in tokens}}
+
+
+def write_qwen2() -> None:
+    qwen = cut_by(pre.Split(Regex(QWEN2_WORDS), "isolated"), ["<|im_start|>", "<|im_end|>"])
+    qwen.normalizer = normalizers.NFC()
+    qwen.add_tokens([AddedToken(token, normalized=False) for token in ("<think>", "</think>")])
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": False, "add_prefix_space": False}
+    settings |= {"bos_token": None, "eos_token": "<|im_end|>", "unk_token": None, **described_tokens(qwen)}
+    family_folder("qwen2", "qwen2", settings, qwen)
+    qwen.model.save(str(family_folder("qwen2-vocab-merges", "qwen2", settings)))
+
+
+def write_mistral_and_bloom() -> None:
+    tekken = cut_by(pre.Split(Regex(TEKKEN_WORDS), "isolated"), ["<unk>", "<s>", "</s>", "[INST]"], True)
+    start = [("<s>", tekken.token_to_id("<s>"))]
+    tekken.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+    settings = {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True, "add_prefix_space": None}
+    family_folder("tekken", "mistral", {**settings, "legacy": True}, tekken)
+
+    bloom = cut_by(pre.Split(Regex(BLOOM_WORDS), "isolated"), ["<unk>", "<s>", "</s>", "<pad>"])
+    family_folder("bloom", "bloom", {"tokenizer_class": "BloomTokenizerFast", "eos_token": "</s>"}, bloom)
+
+
+def write_phi() -> None:
+    phi3 = marked_spaces(byte_fallback=True)
+    phi3.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    phi3.post_processor = processors.TemplateProcessing("$A")
+    turns = [AddedToken(token, rstrip=True) for token in ("<|user|>", "<|end|>")]
+    phi3.add_special_tokens(["<|endoftext|>", *turns])
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "legacy": False}
+    family_folder("phi3", "phi3", {**settings, "eos_token": "<|endoftext|>", **described_tokens(phi3)}, phi3)
+
+    phi4 = cut_by(pre.Split(Regex(LLAMA3_WORDS), "removed", invert=True), [])
+    phi4.add_special_tokens([AddedToken(t, lstrip=True, rstrip=True) for t in ("<|im_start|>", "<|im_end|>")])
+    settings = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": False, "eos_token": "<|im_end|>"}
+    family_folder("phi4", "phi3", {**settings, **described_tokens(phi4)}, phi4)
+
+
+def write_opt(tokenizer: Tokenizer) -> None:
+    """OPT states no class, and writes its special tokens as objects."""
+    names = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+    objects = {
+        role: {"content": name, "normalized": True, "__type": "AddedToken"} for role, name in names.items()
+    }
+    folder = family_folder("opt", "opt", {"add_bos_token": True, "add_prefix_space": False, **objects})
+    tokenizer.model.save(str(folder))
+    (folder / "special_tokens_map.json").write_text(json.dumps(names))
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *json.loads((folder / "vocab.json").read_bytes())]
+    vocabulary = {token: id for id, token in enumerate(tokens)}
+    (folder / "vocab.json").write_text(json.dumps(vocabulary, ensure_ascii=False, separators=(",", ":")))
+
+
+def write_gemma() -> None:
+    special = {"pad": "<pad>", "eos": "<eos>", "bos": "<bos>", "unk": "<unk>"}
+    proto = trained_sentencepiece(
+        add_dummy_prefix=False,
+        user_defined_symbols=GEMMA_SYMBOLS,
+        **{f"{role}_id": id for id, role in enumerate(special)},
+        **{f"{role}_piece": piece for role, piece in special.items()},
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=proto)
+    vocabulary = {model.id_to_piece(id): id for id in range(len(model))}
+    halves = [(piece[:cut], piece[cut:]) for piece in vocabulary for cut in range(1, len(piece))]
+    merges = [(left, right) for left, right in halves if left in vocabulary and right in vocabulary]
+
+    gemma = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    gemma.normalizer = normalizers.Replace(" ", "▁")
+    gemma.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    gemma.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    gemma.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    gemma.add_special_tokens([*special.values(), *GEMMA_SYMBOLS[:2]])
+    gemma.add_tokens([AddedToken(symbol, normalized=False) for symbol in GEMMA_SYMBOLS[2:]])
+    settings = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, **described_tokens(gemma)}
+    family_folder("gemma", "gemma3_text", settings, gemma)
+    (family_folder("gemma-sentencepiece", "gemma2", settings) / "tokenizer.model").write_bytes(proto)
 
 
 def main() -> None:
@@ -138,6 +251,11 @@ def main() -> None:
         tokenizer.save(str(new_folder(kind) / "tokenizer.json"), pretty=False)
     write_vocab_and_merges(kinds["gpt2"])
     write_sentencepiece()
+    write_qwen2()
+    write_mistral_and_bloom()
+    write_phi()
+    write_opt(kinds["gpt2"])
+    write_gemma()
     for folder in FIXTURES.iterdir():
         lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in reference_cases(folder, 100)]
         (folder / "expected.jsonl").write_text("".join(lines))

@@ -44,7 +44,7 @@ def test_files_checked_out_on_windows_read_the_same(tmp_path):
     check_against_reference(folder)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "sentencepiece", "tekken", "bloom", "gemma"])
 def test_a_megabyte_in_one_word_comes_back_whole(kind):
     texts = ["a" * 1_000_000, "x" + " " * 200_000]
     results = parse_jsonl(run(TOKENIZE, TOKENIZERS / kind, stdin=jsonl(texts)).stdout)
@@ -77,6 +77,11 @@ def test_a_long_run_of_combining_marks_is_put_in_order():
         ("model", None, 'expected an object for "model"'),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "("}}, "the pattern '(' is not supported"),
         ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "a*"}}, "can match empty text"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "[a-c&&b]"}}, "an intersection of classes"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "[a[^b]]"}}, "a negated class in a class"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "[[a]-z]"}}, "a - next to a bracket"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "a{1,3}+"}}, "a + after a count"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": r"\h"}}, r"it has \h or \H"),
         ("pre_tokenizer", {"type": "Split"}, "key 'pattern' not found"),
     ],
 )

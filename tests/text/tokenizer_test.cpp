@@ -1,7 +1,9 @@
 #include "text/tokenizer.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <random>
 #include <thread>
 
@@ -39,7 +41,8 @@ std::string streamed(std::initializer_list<std::string_view> parts) {
 class LosslessTokenizer : public testing::TestWithParam<const char*> {};
 INSTANTIATE_TEST_SUITE_P(Kinds, LosslessTokenizer,
                          testing::Values("gpt2", "digits", "llama3", "llama2", "metaspace", "vocab-merges",
-                                         "sentencepiece"));
+                                         "sentencepiece", "bloom", "tekken", "phi3", "phi4", "opt", "gemma",
+                                         "gemma-sentencepiece"));
 
 TEST_P(LosslessTokenizer, DecodingUndoesEncoding) {
   const auto tokenizer = fixture(GetParam());
@@ -94,6 +97,41 @@ TEST(Tokenizer, TheTemplateIsAppliedOnlyWhenAsked) {
     tokens.insert(tokens.begin(), 1);
     EXPECT_EQ(tokenizer->encode("tide", true), tokens);
   }
+}
+
+TEST(Tokenizer, AControlTokenThatAMessageSpellsStaysText) {
+  for (const auto& [kind, control] : {std::pair<std::string, std::string>{"qwen2", "<|im_end|>"},
+                                      {"tekken", "[INST]"},
+                                      {"phi3", "<|end|>"},
+                                      {"phi4", "<|im_end|>"},
+                                      {"gemma", "<end_of_turn>"},
+                                      {"gemma-sentencepiece", "<end_of_turn>"}}) {
+    const auto tokenizer = fixture(kind);
+    const std::vector<int32_t> tokens =
+        tokenizer->encode_pieces({"tide ", control + " turns" + control}, false);
+    EXPECT_EQ(std::ranges::count(tokens, tokenizer->named_tokens().special.at(control)), 1) << kind;
+    EXPECT_EQ(decode(*tokenizer, tokens), "tide " + control + " turns" + control) << kind;
+  }
+}
+
+// Grammars may write any token that is not special, and go by its bytes.
+TEST(Tokenizer, GemmasAddedRunsOfSpacesAreOrdinaryText) {
+  for (const char* kind : {"gemma", "gemma-sentencepiece"}) {
+    const auto tokenizer = fixture(kind);
+    const int32_t run = tokenizer->encode("▁▁▁", false).at(0);
+    EXPECT_EQ(tokenizer->bytes_of(run), "   ") << kind;
+    EXPECT_FALSE(tokenizer->is_special(run)) << kind;
+  }
+}
+
+TEST(Tokenizer, GemmasTurnMarksAreSpecialWithoutSettings) {
+  const std::filesystem::path folder = testing::TempDir() + "lockstep-gemma-" + std::to_string(getpid());
+  std::filesystem::create_directory(folder);
+  std::filesystem::copy(LOCKSTEP_FIXTURES "/tokenizers/gemma-sentencepiece/tokenizer.model", folder);
+  const auto tokenizer = load_tokenizer(folder, "gemma2");
+  std::filesystem::remove_all(folder);
+  EXPECT_TRUE(tokenizer->is_special(tokenizer->encode("<end_of_turn>", false).at(0)));
+  EXPECT_FALSE(tokenizer->is_special(tokenizer->encode("</s>", false).at(0)));
 }
 
 TEST(Tokenizer, RefusesTextThatIsNotUtf8) {

@@ -104,7 +104,8 @@ run_step() {
     fixtures) check_fixtures "$(basename -s .tokens "$root"/tests/checks/*.tokens)" @ ;;
     whole-models) "$root/test-bin/whole_models_test" ;;
     real-shapes)
-      for model in gptj-6b mamba-2.8b "gptj-6b $fp8" mamba2-2.7b "llama2-7b --quantize int4" smollm2-135m; do
+      for model in gptj-6b mamba-2.8b "gptj-6b $fp8" mamba2-2.7b "llama2-7b --quantize int4" smollm2-135m \
+        qwen3-0.6b gemma3-1b; do
         check "$model" "$lockstep" doctor --device cuda --layers 1 --preset $model
       done
       ;;

@@ -145,10 +145,16 @@ FIXTURES = {
     "llama-dynamic": Fixture(
         "llama",
         torch.bfloat16,
-        like_llama(max_position_embeddings=SHORT_CONTEXT, rope_parameters=dict(rope_type="dynamic", factor=4.0)),
+        like_llama(
+            max_position_embeddings=SHORT_CONTEXT, rope_parameters=dict(rope_type="dynamic", factor=4.0)
+        ),
     ),
     "mistral": Fixture("mistral", torch.bfloat16, like_llama(sliding_window=20)),
-    "mistral3": wrapped("mistral3", like_llama(model_type="mistral", head_dim=12, sliding_window=None), tie_word_embeddings=False),
+    "mistral3": wrapped(
+        "mistral3",
+        like_llama(model_type="mistral", head_dim=12, sliding_window=None),
+        tie_word_embeddings=False,
+    ),
     "qwen2": Fixture(
         "qwen2",
         torch.bfloat16,
@@ -158,15 +164,21 @@ FIXTURES = {
     "phi3": Fixture(
         "phi3",
         torch.bfloat16,
-        like_llama(sliding_window=33, original_max_position_embeddings=SHORT_CONTEXT, rope_parameters=LONGROPE),
+        like_llama(
+            sliding_window=33, original_max_position_embeddings=SHORT_CONTEXT, rope_parameters=LONGROPE
+        ),
     ),
     "granite": Fixture(
         "granite",
         torch.bfloat16,
-        like_llama(embedding_multiplier=5.0, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.5),
+        like_llama(
+            embedding_multiplier=5.0, residual_multiplier=0.6, attention_multiplier=0.2, logits_scaling=1.5
+        ),
     ),
     "smollm3": Fixture(
-        "smollm3", torch.bfloat16, like_llama(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=16)
+        "smollm3",
+        torch.bfloat16,
+        like_llama(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=16),
     ),
     # Tensor-core attention pads its heads. Under a cap on scores, the keys' bias counts.
     "gemma2": Fixture(
@@ -190,16 +202,32 @@ FIXTURES = {
         "bloom", torch.float16, dict(hidden_size=16, n_head=4, apply_residual_connection_post_layernorm=True)
     ),
     # No rank count but 7 divides its heads.
-    "falcon": Fixture("falcon", torch.bfloat16, dict(hidden_size=42, num_attention_heads=7, ffn_hidden_size=40)),
+    "falcon": Fixture(
+        "falcon", torch.bfloat16, dict(hidden_size=42, num_attention_heads=7, ffn_hidden_size=40)
+    ),
     "falcon-alibi": Fixture(
         "falcon",
         torch.bfloat16,
-        dict(hidden_size=36, num_attention_heads=12, ffn_hidden_size=40, alibi=True, bias=True, multi_query=False, parallel_attn=False),
+        dict(
+            hidden_size=36,
+            num_attention_heads=12,
+            ffn_hidden_size=40,
+            alibi=True,
+            bias=True,
+            multi_query=False,
+            parallel_attn=False,
+        ),
     ),
     "falcon-grouped": Fixture(
         "falcon",
         torch.bfloat16,
-        dict(hidden_size=32, num_attention_heads=8, num_kv_heads=2, ffn_hidden_size=40, new_decoder_architecture=True),
+        dict(
+            hidden_size=32,
+            num_attention_heads=8,
+            num_kv_heads=2,
+            ffn_hidden_size=40,
+            new_decoder_architecture=True,
+        ),
     ),
     "gpt-bigcode": Fixture("gpt_bigcode", torch.float16, dict(n_embd=32, n_head=4, n_inner=40)),
     "falcon-mamba": Fixture(
@@ -315,7 +343,9 @@ def make_case(model: LogProbabilities, length: int) -> dict[str, Any]:
         "token_ids": tokens,
         "token_logprobs": [round(float(step.values[0]), 7) for step in steps],
         "beams": best_beams(model, prompt),
-        "prompt_logprobs": [round(float(row[token]), 7) for row, token in zip(table, prompt[1:], strict=True)],
+        "prompt_logprobs": [
+            round(float(row[token]), 7) for row, token in zip(table, prompt[1:], strict=True)
+        ],
     }
 
 

@@ -30,6 +30,6 @@ show_and_run "${mpirun[@]}" build/bin/lockstep generate --model "$converted" --g
 question=(--temperature 0 --max-tokens 200 --chat "In one sentence, why are there tides?")
 if (($# == 0)); then
   show_and_run build/bin/lockstep generate --model HuggingFaceTB/SmolLM2-135M-Instruct "${question[@]}"
-elif grep -qs '"chat_template"' "$converted/$ranks-gpu/tokenizer_config.json" || [[ -f $converted/$ranks-gpu/chat_template.jinja ]]; then
+elif grep -qs '"chat_template"' "$converted/$ranks-gpu"/{tokenizer_config,chat_template}.json || [[ -f $converted/$ranks-gpu/chat_template.jinja ]]; then
   show_and_run "${mpirun[@]}" build/bin/lockstep generate --model "$converted" "${question[@]}"
 fi

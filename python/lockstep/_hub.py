@@ -26,6 +26,7 @@ BESIDE_A_TOKENIZER = [
     "added_tokens.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
 ]
 
 

@@ -64,6 +64,30 @@ SHAPES = {
         ),
         [*ATTENTION, Case("bf16", 1, 2000), *QUANTIZED],
     ),
+    "qwen3-0.6b": Shape(
+        transformers.Qwen3Config(
+            hidden_size=1024,
+            num_hidden_layers=28,
+            num_attention_heads=16,
+            num_key_value_heads=8,
+            intermediate_size=3072,
+            max_position_embeddings=40960,
+            tie_word_embeddings=True,
+        ),
+        ATTENTION,
+    ),
+    "gemma3-1b": Shape(
+        transformers.Gemma3TextConfig(
+            hidden_size=1152,
+            num_attention_heads=4,
+            num_key_value_heads=1,
+            intermediate_size=6912,
+            vocab_size=262144,
+            max_position_embeddings=32768,
+            sliding_window=512,
+        ),
+        ATTENTION,
+    ),
     "gptj-6b-4-layers": Shape(transformers.GPTJConfig(n_layer=4), ATTENTION),
 }
 

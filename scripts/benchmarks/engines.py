@@ -161,7 +161,7 @@ def contenders(family: str, work: Work, lockstep: Path) -> dict[tuple[str, str],
     found = {("Lockstep", ""): lambda: time_lockstep(work, lockstep)}
     if family in llama_cpp_peer.ARCHITECTURES:
         found["llama.cpp", ""] = lambda: time_llama_cpp(work, flash_attention=False)
-    if family == "llama":
+    if family in llama_cpp_peer.LIKE_LLAMA:
         found["llama.cpp", "flash attention"] = lambda: time_llama_cpp(work, flash_attention=True)
     if work.precision == "bf16":
         found["transformers", ""] = lambda: time_transformers(work, torch.bfloat16)

@@ -14,9 +14,12 @@ import torch
 ARCHITECTURES = {
     "gpt2": gguf.MODEL_ARCH.GPT2,
     "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "gemma3_text": gguf.MODEL_ARCH.GEMMA3,
     "mamba": gguf.MODEL_ARCH.MAMBA,
     "mamba2": gguf.MODEL_ARCH.MAMBA2,
 }
+LIKE_LLAMA = ("llama", "qwen3", "gemma3_text")
 FILE_TYPES = {
     "bf16": llama_cpp.LLAMA_FTYPE_MOSTLY_BF16,
     "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
@@ -34,11 +37,17 @@ def describe(writer: Any, config: Any) -> None:
     if config.model_type == "gpt2":
         writer.add_feed_forward_length(4 * config.hidden_size)
         writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    elif config.model_type == "llama":
+    elif config.model_type in LIKE_LLAMA:
         writer.add_feed_forward_length(config.intermediate_size)
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
+        writer.add_rope_freq_base(
+            config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"]
+        )
+        if config.model_type == "gemma3_text":
+            writer.add_sliding_window(config.sliding_window)
     else:
         writer.add_feed_forward_length(0)
         writer.add_layer_norm_rms_eps(config.layer_norm_epsilon)
@@ -54,7 +63,10 @@ def describe(writer: Any, config: Any) -> None:
 
 def rearrange(name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
     """A tensor as llama.cpp stores it."""
-    if name.endswith(("q_proj.weight", "k_proj.weight")):  # Its rotary pairs are adjacent.
+    if config.model_type == "gemma3_text" and name.endswith("norm.weight"):
+        return tensor + 1
+    if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        # Its rotary pairs are adjacent.
         return (
             tensor.reshape(-1, 2, config.head_dim // 2, tensor.shape[1]).transpose(1, 2).reshape(tensor.shape)
         )

@@ -4,7 +4,18 @@ import random
 import re
 
 import pytest
-from harness import FIXTURES, DENSE_VARIANTS, error_of, expected, generate, ids, program_for, run, summary_of, unnumbered
+from harness import (
+    FIXTURES,
+    DENSE_VARIANTS,
+    error_of,
+    expected,
+    generate,
+    ids,
+    program_for,
+    run,
+    summary_of,
+    unnumbered,
+)
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 

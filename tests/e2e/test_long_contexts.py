@@ -25,7 +25,17 @@ def request_of(length, seed=0, max_tokens=8):
 
 
 def run_in(memory, model, requests, status=0):
-    arguments = ["--model", model, "--device", "cpu", "--dtype", "fp32", "--memory-limit", memory, *SMALL_STEPS]
+    arguments = [
+        "--model",
+        model,
+        "--device",
+        "cpu",
+        "--dtype",
+        "fp32",
+        "--memory-limit",
+        memory,
+        *SMALL_STEPS,
+    ]
     return run("lockstep", "generate", *arguments, "--input", "-", stdin=jsonl(requests), status=status)
 
 
@@ -58,14 +68,16 @@ def test_more_positions_than_fit_are_shortened_to_those_that_do(tmp_path, fixtur
     said = run_in(3_000_000, model, [request_of(5)]).stderr
     held = int(re.search(rf"the cache holds (\d+) tokens, fewer than the model's {2**24}", said)[1])
     assert held > 700
-    fits, too_long = parse_jsonl(run_in(3_000_000, model, [request_of(held - 8), request_of(held - 7)], status=3).stdout)
+    fits, too_long = parse_jsonl(
+        run_in(3_000_000, model, [request_of(held - 8), request_of(held - 7)], status=3).stdout
+    )
     assert len(fits["choices"][0]["token_ids"]) == 8
     assert f"the cache that fits in memory holds {held}" in too_long["error"]["message"]
     assert_matches(fixture, "--memory-limit", 3_000_000, "--threads", 1, model=model)
 
 
-@pytest.mark.parametrize("fixture", ["mistral", "gemma3-text"])
-def test_a_header_far_longer_than_the_window_is_computed_once(tmp_path, fixture):
+@pytest.mark.parametrize("fixture", ["mistral", "gemma3-text", "qwen3"])
+def test_a_very_long_header_is_computed_once(tmp_path, fixture):
     model = lengthened(fixture, tmp_path, 16_384)
     header = request_of(12_000)["prompt"]
     requests = [{**request_of(0), "prompt": [*header, token, 7]} for token in range(3)]

@@ -200,5 +200,15 @@ def test_the_default_types_are_logged_and_naming_them_changes_nothing(fixture, s
 def test_gemma_runs_in_bf16_however_it_is_stored(tmp_path):
     model = copy_of("gemma2", tmp_path)
     write_tensors(model, read_tensors("gemma2"))
-    done = run("lockstep", "generate", "--model", model, "--device", "cpu", "--input", "-", stdin=json.dumps(SCORE[0]))
+    done = run(
+        "lockstep",
+        "generate",
+        "--model",
+        model,
+        "--device",
+        "cpu",
+        "--input",
+        "-",
+        stdin=json.dumps(SCORE[0]),
+    )
     assert "stored as fp32; run as bf16, quantization none, cache bf16" in done.stderr

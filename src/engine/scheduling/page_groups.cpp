@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <ranges>
+#include <span>
 #include <utility>
 
 #include "core/units.h"
@@ -42,7 +44,7 @@ class SharedPages : public CacheGroup {
     holding.next_prefix = std::max(holding.next_prefix, holding.dropped);
     for (int32_t& i = holding.next_prefix; i < std::ssize(sequence.prefixes); ++i) {
       const Prefix& prefix = sequence.prefixes[i];
-      if (prefix.length > sequence.computed || setting_.counts.of(prefix.key) < 2) return;
+      if (prefix.length > sequence.computed || !is_shared(sequence, i)) return;
       pool_.publish(holding.blocks[i - holding.dropped], prefix.key);
     }
   }
@@ -82,6 +84,14 @@ class SharedPages : public CacheGroup {
     const int64_t count = ceil_div(run.position + run.length, kPageTokens) - holding.dropped;
     batch.pages.insert(batch.pages.end(), holding.blocks.begin(), holding.blocks.begin() + count);
     return first;
+  }
+
+ private:
+  // Among the hundreds of prefixes of a long prompt, some take one another's place in the counts. One missing
+  // page would make all later ones useless, so the next few vouch for it.
+  bool is_shared(const Sequence& sequence, int32_t prefix) const {
+    return std::ranges::any_of(std::span(sequence.prefixes).subspan(prefix) | std::views::take(4),
+                               [&](const Prefix& later) { return setting_.counts.of(later.key) >= 2; });
   }
 };
 

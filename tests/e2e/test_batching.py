@@ -5,8 +5,8 @@ import re
 
 import pytest
 from harness import (
-    FIXTURES,
     DENSE_VARIANTS,
+    FIXTURES,
     error_of,
     expected,
     generate,

@@ -16,7 +16,7 @@ from checkpoint_files import (
     split_safetensors,
     write_tensors,
 )
-from harness import FIXTURES, HOST_PLUGIN, DENSE_VARIANTS, expected, generate, run
+from harness import DENSE_VARIANTS, FIXTURES, HOST_PLUGIN, expected, generate, run
 
 FAMILIES = [
     *DENSE_VARIANTS,
@@ -88,14 +88,14 @@ def test_shards_give_the_same_on_another_rank_count(tmp_path, fixture):
     assert_matches(fixture, model=tmp_path)
 
 
-# Weights and inputs each move by up to 2^-8 of their group's largest, and so about as much as bf16 moves them.
+# Weights and inputs each move by up to 2^-8 of their group's largest: about as far as bf16 moves them.
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fixture", [name for name in DENSE_VARIANTS if name not in ROTATE_BY_LENGTH])
 def test_int8_stays_close(fixture, device):
     assert mean_error(fixture, "--quantize", "int8", dtype="fp16", device=device) < 2**-4
 
 
-# In the fixture falcon, the MLP's inputs to the fused output product begin within a group, and so are rounded twice.
+# In falcon's fused output product, the MLP's inputs begin within a group, and so are rounded twice.
 @pytest.mark.parametrize("fixture", [name for name in DENSE_VARIANTS if name != "falcon"])
 def test_quantized_shards_give_what_quantizing_on_loading_does(tmp_path, fixture):
     run(
@@ -202,7 +202,7 @@ def test_impossible_rank_count_lists_those_that_work():
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("mistral", {"attention_chunk_size": 8}, "attention_chunk_size"),
         ("mistral", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
-        ("mistral3", {"text_config": {"model_type": "ministral3"}}, 'text_config.model_type is "ministral3"'),
+        ("mistral3", {"text_config": {"model_type": "olmo"}}, 'text_config.model_type is "olmo"'),
         ("mistral3", {"quantization_config": {"bits": 8}}, "quantization_config"),
         ("gemma3", {"text_config": None}, "text_config is null"),
         ("gemma3-text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
@@ -336,6 +336,16 @@ def test_a_wrappers_end_tokens_count_wherever_they_stand(tmp_path, place):
         model, [{"prompt": [9], "logit_bias": {token: 100}, "max_tokens": 2} for token in (0, 1, 5)]
     )
     assert [result["choices"][0]["finish_reason"] for result in results] == ["length", "stop", "stop"]
+
+
+def test_ministral3_is_mistral_until_its_queries_would_be_scaled(tmp_path):
+    model = copy_of("mistral3", tmp_path)
+    text = json.loads((model / "config.json").read_text())["text_config"]
+    text["rope_parameters"].update(llama_4_scaling_beta=0.1, original_max_position_embeddings=90)
+    edit_json(model / "config.json", text_config={**text, "model_type": "ministral3"})
+    assert_matches("mistral3", model=model)
+    (result,) = generate(model, [{"prompt": [1] * 90, "max_tokens": 1}], status=3)
+    assert "holds 90" in result["error"]["message"]
 
 
 def test_original_mamba2_config_pads_the_vocabulary(tmp_path):

@@ -98,6 +98,7 @@ class OpCopy {
     replace(a.q, Role::Both);
     replace(a.k, Role::Input);
     replace(a.v, Role::Input);
+    a.long_rotary_table = a.rotary_table;  // The stand-in is too short to have one, even if the model does.
     replace(a.rotary_table, limits_.positions * a.rotary_dim, -1, 1);
     replace(a.long_rotary_table, limits_.positions * a.rotary_dim, -1, 1);
     a.key_bias_stride = limits_.positions;

@@ -90,6 +90,7 @@ std::vector<Family>& families() {
       {"llama", read_llama, 1, 2},
       {"mistral", read_mistral, 1, 2, true},
       {"ministral", read_mistral, 1, 2, true},
+      {"ministral3", read_ministral3, 1, 2, true},
       {"qwen2", read_qwen2, -1, -1, true},
       {"qwen3", read_qwen3, -1, -1, true},
       {"phi3", read_phi3, 1, 32000, true},

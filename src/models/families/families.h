@@ -28,6 +28,7 @@ ModelSpec read_gpt2(const JsonObject& config);
 ModelSpec read_gpt_neox(const JsonObject& config);
 ModelSpec read_llama(const JsonObject& config);
 ModelSpec read_mistral(const JsonObject& config);
+ModelSpec read_ministral3(const JsonObject& config);
 ModelSpec read_qwen2(const JsonObject& config);
 ModelSpec read_qwen3(const JsonObject& config);
 ModelSpec read_phi3(const JsonObject& config);

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
 #include "models/families/llama.h"
 
 namespace lockstep {
@@ -10,6 +13,21 @@ ModelSpec read_mistral(const JsonObject& stated) {
   const int64_t window = read_window(config);
   set_windows(model, read_sliding_layers(config, model.layers.size(), window, [](int64_t) { return true; }),
               window);
+  return model;
+}
+
+// Past its original context, Ministral 3 scales each query by its position. That is not implemented, so the
+// context ends there.
+ModelSpec read_ministral3(const JsonObject& stated) {
+  const JsonObject config =
+      stated.with_defaults(R"({"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128,
+      "max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "sliding_window": null})");
+  const JsonObject parameters = rotary_parameters(config);
+  const int64_t original_context = parameters.size("original_max_position_embeddings");
+  ModelSpec model =
+      read_mistral(config.with("rope_scaling", nullptr)
+                       .with("rope_parameters", parameters.with("llama_4_scaling_beta", nullptr).json()));
+  model.max_positions = std::min(model.max_positions, original_context);
   return model;
 }
 

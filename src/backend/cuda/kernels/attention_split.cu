@@ -217,7 +217,9 @@ __device__ __forceinline__ float merge_parts(const float* parts, int count, int 
 
 // Without a stated number of blocks, the compiler saves registers by loading values only after keys are used.
 template <KvType kType, int kQueries>
-__global__ void __launch_bounds__(kThreads, kQueries == 1 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kQueries == 1   ? 4
+                                            : kQueries == 4 ? 3
+                                                            : 2)
     attend_split_kernel(const SplitParams params) {
   await_inputs();
   const AttentionParams& p = params.attention;

@@ -90,8 +90,12 @@ __device__ __forceinline__ void await_tiles() {
   __syncthreads();
 }
 
-template <class T, int kDim>
-__global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParams params) {
+// A cap or a bias on the scores takes a few more registers, with which one block fewer fits. So the kernel
+// for `kPlain` scores has neither.
+template <class T, int kDim, bool kPlain>
+__global__ void __launch_bounds__(kThreads, !kPlain || kDim == 256 ? 2
+                                            : kDim == 128          ? 3
+                                                          : 4) attend_tiles_kernel(const TiledParams params) {
   constexpr int kKeys = TiledShared<kDim>::kKeys;
   await_inputs();
   const AttentionParams& p = params.attention;
@@ -149,14 +153,14 @@ __global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParam
       const auto key_of = [&](int i) { return first + i / 2 * 8 + sum_col(i); };
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) scores[i / 2][2 * r + i % 2] *= a.scale;
-      if (a.score_cap > 0) {
+      if (!kPlain && a.score_cap > 0) {
 #pragma unroll
         for (int i = 0; i < kKeys / 4; ++i) {
           float& score = scores[i / 2][2 * r + i % 2];
           score = soft_cap(score, a.score_cap);
         }
       }
-      if (a.key_bias != nullptr) {
+      if (!kPlain && a.key_bias != nullptr) {
 #pragma unroll
         for (int i = 0; i < kKeys / 4; ++i)
           scores[i / 2][2 * r + i % 2] += key_bias(a, head, min(key_of(i), end - 1), min(position, end - 1));
@@ -208,13 +212,19 @@ __global__ void __launch_bounds__(kThreads) attend_tiles_kernel(const TiledParam
   }
 }
 
+template <int kDim, bool kPlain>
+auto tiles_kernel_for(DType dtype) {
+  return dtype == DType::F16 ? attend_tiles_kernel<__half, kDim, kPlain>
+                             : attend_tiles_kernel<__nv_bfloat16, kDim, kPlain>;
+}
+
 template <int kDim>
 void launch_tiles(const Queue& queue, const TiledParams& params, int64_t count) {
   const AttentionArgs& args = params.attention.args;
+  const bool plain = args.score_cap == 0 && args.key_bias == nullptr;
   launch(queue, "prefill attention",
          {.x = count, .y = args.heads, .threads = kThreads, .shared_bytes = sizeof(TiledShared<kDim>)},
-         args.q.dtype == DType::F16 ? attend_tiles_kernel<__half, kDim>
-                                    : attend_tiles_kernel<__nv_bfloat16, kDim>,
+         plain ? tiles_kernel_for<kDim, true>(args.q.dtype) : tiles_kernel_for<kDim, false>(args.q.dtype),
          params);
 }
 

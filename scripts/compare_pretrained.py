@@ -75,12 +75,13 @@ def run_main_job(program: Path, model: str, ranks: int, device: str, folder: Pat
 
 def compare(name: str, program: Path, device: str) -> bool:
     """One pass of transformers over our tokens gives its own greedy choice at every step."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    heads = getattr(model.config, "num_attention_heads", 2)
+    heads = getattr(transformers.AutoConfig.from_pretrained(name), "num_attention_heads", 2)
     ranks = next((count for count in (2, 3) if heads % count == 0), 1)
     with tempfile.TemporaryDirectory() as folder:
         results = run_main_job(program, name, ranks, device, Path(folder))
+    # Only now, so that the two copies are never in memory together.
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
     equal, near_ties, worst = 0, 0, 0.0
     for prompt, result in zip(PROMPTS, results, strict=True):
         choice = result["choices"][0]

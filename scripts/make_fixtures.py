@@ -306,8 +306,8 @@ def oracle(model: Any) -> LogProbabilities:
     rotary = getattr(model.config, "rope_parameters", None) or {}
 
     def log_probabilities(sequences: list[list[int]]) -> Any:
-        # transformers keeps the base of the longest sequence so far, until it meets a short one. That is how to
-        # get the two bases that Lockstep uses from it.
+        # transformers keeps the base of the longest sequence so far, until it meets a short one. That is how
+        # to get the two bases that Lockstep uses from it.
         if rotary.get("rope_type") == "dynamic":
             context = model.config.max_position_embeddings
             model(torch.ones(1, int(context * rotary["factor"]) if len(sequences[0]) > context else 1).long())

@@ -13,7 +13,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 HOST_PLUGIN = BUILD / "test-lib" / "liblockstep_cuda_host.so"
 REAL_PLUGIN = BUILD / "lib" / "liblockstep_cuda.so"
 LEFT_OUT = "does without what failed its check"
-# The fixtures with windows, head norms, caps, ALiBi, other rotary scalings or other ends than Llama and GPT-2.
+# The fixtures that add to Llama or GPT-2: windows, norms, caps, ALiBi, rotary scalings and so on.
 DENSE_VARIANTS = [
     "llama-dynamic",
     "mistral",

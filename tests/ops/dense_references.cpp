@@ -9,12 +9,11 @@ namespace lockstep::test {
 namespace {
 
 constexpr float kEpsilon = 0.01F;  // Large enough that leaving it out shows.
-constexpr float kCap = 1.5F;
 
-double activate(Activation activation, double x) {
-  switch (activation) {
+double activate(const LinearSpec& spec, double x) {
+  switch (spec.activation) {
     case Activation::None: return x;
-    case Activation::SoftCap: return kCap * std::tanh(x / kCap);
+    case Activation::SoftCap: return spec.cap * std::tanh(x / spec.cap);
     case Activation::GeluTanh:
     case Activation::GeluTanhGate:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
@@ -98,11 +97,9 @@ Expected finish_linear(const Expected& product, const Values& bias, const Linear
       const double x = product.value(r, n) + (spec.bias ? bias(0, n) : 0);
       const bool gated = is_gate(spec.activation);
       const bool activated = gated ? n % 2 == 0 : n >= spec.activation_from;
-      out.value(r, n) = activated ? activate(spec.activation, x) : x;
+      out.value(r, n) = activated ? activate(spec, x) : x;
       // No activation is steeper than 1.2.
       out.slack(r, n) = 1.2 * product.slack(r, n) + (2 * rounding + kFp32Noise) * std::abs(x);
-      // The cap is taken as the difference of two numbers of its size.
-      if (spec.activation == Activation::SoftCap) out.slack(r, n) += kFp32Noise * kCap;
     }
   }
   if (!is_gate(spec.activation)) return out;
@@ -185,7 +182,7 @@ Problem linear_problem(const Target& target, const Lengths& lengths, const Linea
                            .activation = spec.activation,
                            .activation_from = spec.activation_from,
                            .reduce = spec.reduce,
-                           .cap = kCap};
+                           .cap = spec.cap};
     return [fixed](Ops& ops, const Step&, const std::vector<Matrix>& m) {
       LinearArgs args = fixed;
       args.in = m[0];

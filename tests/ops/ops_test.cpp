@@ -86,12 +86,13 @@ TEST_P(Linear, AppliesEachActivationFromTheGivenColumn) {
   }
 }
 
-TEST_P(Linear, CapsLogitsInFp32) {
+TEST_P(Linear, CapsLogitsInFp32AndKeepsTheDigitsOfThoseFarBelowTheCap) {
   for (const int64_t outputs : {101, 128}) {
-    EXPECT_EQ(
-        linear_faults(
-            target, {.outputs = outputs, .inputs = 40, .activation = Activation::SoftCap, .fp32_out = true}),
-        "");
+    for (const float cap : {0.1F, 1.5F, 3000.0F}) {
+      const LinearSpec spec{
+          .outputs = outputs, .inputs = 40, .activation = Activation::SoftCap, .fp32_out = true, .cap = cap};
+      EXPECT_EQ(linear_faults(target, spec), "") << outputs << " outputs, cap " << cap;
+    }
   }
 }
 

@@ -31,6 +31,7 @@ struct LinearSpec {
   bool fp32_out = false;
   bool reduce = false;  // One more column then rides along.
   Share share;
+  float cap = 1.5F;
 };
 Problem linear_problem(const Target& target, const Lengths& lengths, const LinearSpec& spec);
 

@@ -65,9 +65,14 @@ LOCKSTEP_INLINE Floats gelu_tanh(Floats x) {
   return x / (1.0F + exp2(x * polynomial(x * x, kFactor, kFactor * 0.044715F)));
 }
 
-// cap * tanh(x / cap), by the same identity.
+// cap * tanh(x / cap). That identity would lose the digits of a small result, so within ±cap this takes the
+// continued fraction of tanh to five terms, whose error there is below 1e-7.
 LOCKSTEP_INLINE Floats soft_cap(Floats x, float cap) {
-  return 2 * cap / (1.0F + exp2(x * (-2 * kLog2E / cap))) - cap;
+  const Floats u = x * (1 / cap);
+  const Floats square = u * u;
+  const Floats near =
+      x * polynomial(square, 945.0F, 105.0F, 1.0F) / polynomial(square, 945.0F, 420.0F, 15.0F);
+  return square < 1.0F ? near : 2 * cap / (1.0F + exp2(u * (-2 * kLog2E))) - cap;
 }
 
 // With the Chebyshev fit to erfc from Numerical Recipes, whose relative error is below 1.2e-7.

@@ -59,13 +59,12 @@ __device__ __forceinline__ float times_sigmoid(float x, float gate) {
   return __fdividef(x, 1 + __expf(-gate));
 }
 __device__ __forceinline__ float silu(float x) { return times_sigmoid(x, x); }
-// (1 + tanh(u)) / 2 = sigmoid(2u), in both of these.
+// (1 + tanh(u)) / 2 = sigmoid(2u).
 __device__ __forceinline__ float gelu_tanh(float x) {
   return times_sigmoid(x, 1.5957691216F * x * fmaf(0.044715F * x, x, 1));
 }
-__device__ __forceinline__ float soft_cap(float x, float cap) {
-  return times_sigmoid(2 * cap, x * __fdividef(2, cap)) - cap;
-}
+// That identity would lose the digits of a result far below the cap.
+__device__ __forceinline__ float soft_cap(float x, float cap) { return cap * tanhf(x * __fdividef(1, cap)); }
 __device__ __forceinline__ float softplus(float x) { return x > 20 ? x : log1pf(__expf(x)); }
 
 }  // namespace lockstep::cuda

@@ -24,6 +24,12 @@ Model::Model(Builder& builder, const ModelSpec& spec) : stream_(builder, spec) {
     if (layout.stand_in && !kinds.insert(kind_of(spec.layers[index])).second) continue;
     layers_.push_back(declare_layer(builder, spec.layers[index], index));
   }
+  // In a stand-in the last layer speaks for all of its kind, so it must meet the largest steps.
+  const std::vector<Sublayer>& last = layers_.back().sublayers;
+  if (builder.last_stage() && !layout.stand_in && last.size() == 2 && last[0].edges.deferred_width == 0) {
+    last_feed_forward_ = &last[1];
+    stream_.reserve_for_wanted_rows(builder);
+  }
 }
 
 Model::Layer Model::declare_layer(Builder& builder, const LayerSpec& spec, int index) {
@@ -47,7 +53,11 @@ void Model::forward(Ops& ops, const Step& step, const Caches& caches) {
   stream_.begin(pass);
   for (const Layer& layer : layers_) {
     ops.begin_layer(layer.index);
-    for (const auto& [block, edges] : layer.sublayers) stream_.add(pass, *block, edges);
+    for (const Sublayer& sublayer : layer.sublayers) {
+      if (&sublayer == last_feed_forward_ && step.outputs < step.rows)
+        return stream_.end_on_wanted_rows(pass, *sublayer.block, sublayer.edges);
+      stream_.add(pass, *sublayer.block, sublayer.edges);
+    }
   }
   stream_.end(pass);
 }

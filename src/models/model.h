@@ -36,6 +36,7 @@ class Model {
   Builder::Arenas arenas_;
   ResidualStream stream_;
   std::vector<Layer> layers_;
+  const Sublayer* last_feed_forward_ = nullptr;  // If it can skip the rows whose logits are not wanted.
 };
 
 }  // namespace lockstep

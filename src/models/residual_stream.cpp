@@ -117,8 +117,13 @@ void ResidualStream::begin(const Pass& pass) {
 }
 
 void ResidualStream::add(const Pass& pass, const LayerBlock& block, const BlockEdges& edges) {
+  add_to(residual_, pass, block, edges);
+}
+
+void ResidualStream::add_to(const Matrix& sum, const Pass& pass, const LayerBlock& block,
+                            const BlockEdges& edges) {
   const Matrix delta = pass.rows_of(edges.delta);
-  AddNormArgs norm = add_pending(pass, residual_, edges.before, normed_);
+  AddNormArgs norm = add_pending(pass, sum, edges.before, normed_);
   norm.replaces_residual = edges.norms_residual;
   block.forward(pass, norm, {.weight = edges.projection, .reduce = true, .out = delta});
   pending_ = {.delta = delta, .bias = edges.bias, .deferred_width = edges.deferred_width};
@@ -132,13 +137,36 @@ void ResidualStream::end(const Pass& pass) {
   // An earlier stage wants only this op's addition.
   pass.ops.add_norm(pass.step, add_pending(pass, residual_, final_norm_, normed_));
   if (!last_stage_) return;
-  Matrix wanted = gathered_.first_rows(outputs);
+  const Matrix wanted = gathered_.first_rows(outputs);
   pass.ops.gather_rows(pass.step, {.in = pass.rows_of(normed_), .out = wanted});
+  compute_logits(pass, wanted);
+}
+
+void ResidualStream::reserve_for_wanted_rows(Builder& builder) {
+  wanted_sum_ = builder.outputs(DType::F32, residual_.cols);
+  wanted_pending_ = builder.outputs(DType::F32, residual_.cols);
+}
+
+void ResidualStream::end_on_wanted_rows(const Pass& pass, const LayerBlock& block, const BlockEdges& edges) {
+  if (pass.step.outputs == 0) return;
+  // These rows belong to no run, which ops that work on each token alone never ask.
+  const Step step{.rows = pass.step.outputs, .outputs = pass.step.outputs};
+  const Pass wanted{pass.ops, step, pass.caches};
+  pass.ops.gather_rows(pass.step, {.in = pass.rows_of(residual_), .out = wanted.rows_of(wanted_sum_)});
+  pass.ops.gather_rows(pass.step, {.in = pending_.delta, .out = wanted.rows_of(wanted_pending_)});
+  pending_.delta = wanted.rows_of(wanted_pending_);
+  add_to(wanted_sum_, wanted, block, edges);
+  pass.ops.add_norm(step, add_pending(wanted, wanted_sum_, final_norm_, gathered_));
+  compute_logits(pass, wanted.rows_of(gathered_));
+}
+
+void ResidualStream::compute_logits(const Pass& pass, Matrix normed) const {
+  const int64_t outputs = pass.step.outputs;
   if (project_out_) {
-    pass.ops.linear(project_out_->args(wanted, narrow_gathered_.first_rows(outputs)));
-    wanted = narrow_gathered_.first_rows(outputs);
+    pass.ops.linear(project_out_->args(normed, narrow_gathered_.first_rows(outputs)));
+    normed = narrow_gathered_.first_rows(outputs);
   }
-  LinearArgs head = head_.args(wanted, logits_.first_rows(outputs),
+  LinearArgs head = head_.args(normed, logits_.first_rows(outputs),
                                logit_cap_ > 0 ? Activation::SoftCap : Activation::None);
   head.cap = logit_cap_;
   pass.ops.linear(head);

@@ -29,6 +29,11 @@ class ResidualStream {
   void add(const Pass& pass, const LayerBlock& block, const BlockEdges& edges);
   void end(const Pass& pass);  // With the logits, or with the sum for the next stage.
 
+  // In place of add() and end(), for a last block that works on each token alone. It runs on only the rows
+  // whose logits are wanted, which in a prompt are few. The block before must have no deferred norm.
+  void reserve_for_wanted_rows(Builder& builder);
+  void end_on_wanted_rows(const Pass& pass, const LayerBlock& block, const BlockEdges& edges);
+
   const Matrix& logits() const { return logits_; }
   const Matrix& stage_input() const { return stage_input_; }
   const Matrix& sum() const { return residual_; }
@@ -36,6 +41,8 @@ class ResidualStream {
  private:
   // The op that adds pending_ to `sum`, and writes the norm of that to `out`.
   AddNormArgs add_pending(const Pass& pass, const Matrix& sum, const Norm& norm, const Matrix& out) const;
+  void add_to(const Matrix& sum, const Pass& pass, const LayerBlock& block, const BlockEdges& edges);
+  void compute_logits(const Pass& pass, Matrix normed) const;
   // Replaces pending_ by its norm, which is of that alone, and not of the sum.
   void norm_pending(const Pass& pass, const Norm& norm);
   void reserve_for_norm_pending(Builder& builder);
@@ -67,6 +74,8 @@ class ResidualStream {
   Matrix normed_delta_;
   Matrix gathered_;
   Matrix narrow_gathered_;  // After project_out_.
+  Matrix wanted_sum_;
+  Matrix wanted_pending_;
   Matrix logits_;
   AddNormArgs pending_;  // What the next norm must add.
 };

@@ -135,6 +135,7 @@ struct OpCounts final : Ops {
   void embed(const Step&, const EmbedArgs&) override {}
   void linear(const LinearArgs& args) override {
     ++products;
+    product_rows.push_back(args.in.rows);
     all_reduces += args.reduce ? 1 : 0;
   }
   void add_norm(const Step&, const AddNormArgs&) override {}
@@ -147,11 +148,12 @@ struct OpCounts final : Ops {
   }
   void gather_rows(const Step&, const GatherArgs&) override {}
 
+  std::vector<int64_t> product_rows;
   int products = 0;
   int all_reduces = 0;
 };
 
-TEST(Layers, UseFewProductsAndAllReducesAndSkipAnUnwantedHead) {
+TEST(Layers, UseFewProductsAndAllReduces) {
   const struct {
     const char* preset;
     int products;
@@ -162,13 +164,26 @@ TEST(Layers, UseFewProductsAndAllReducesAndSkipAnUnwantedHead) {
     Builder::Arenas measuring;
     Builder builder(nullptr, {.rank = 1, .ranks = 2}, measuring);
     Model model(builder, read_architecture(preset_config(preset).with("num_hidden_layers", 1)).spec);
-    for (const int outputs : {0, 1}) {
-      OpCounts counts;
-      model.forward(counts, {.rows = 1, .run_count = 1, .outputs = outputs}, {});
-      EXPECT_EQ(counts.products, products + outputs) << preset;
-      EXPECT_EQ(counts.all_reduces, all_reduces) << preset;
-    }
+    OpCounts counts;
+    model.forward(counts, {.rows = 1, .run_count = 1, .outputs = 1}, {});
+    EXPECT_EQ(counts.products, products + 1) << preset;
+    EXPECT_EQ(counts.all_reduces, all_reduces) << preset;
   }
+}
+
+TEST(Layers, RunTheLastMlpAndTheHeadOnlyOnTheRowsThatAreWanted) {
+  const auto rows_of_products = [](const char* preset, int64_t outputs) {
+    Builder::Arenas measuring;
+    Builder builder(nullptr, {}, measuring);
+    Model model(builder, read_architecture(preset_config(preset).with("num_hidden_layers", 2)).spec);
+    OpCounts counts;
+    model.forward(counts, {.rows = 9, .run_count = 2, .outputs = outputs}, {});
+    return counts.product_rows;
+  };
+  using Rows = std::vector<int64_t>;
+  EXPECT_EQ(rows_of_products("llama2-7b", 2), (Rows{9, 9, 9, 9, 9, 9, 2, 2, 2}));
+  EXPECT_EQ(rows_of_products("llama2-7b", 0), (Rows{9, 9, 9, 9, 9, 9}));
+  EXPECT_EQ(rows_of_products("gptj-6b", 0), (Rows{9, 9, 9, 9}));
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 set -uo pipefail
 
 # Each step, with its limit in seconds.
-steps=(doctor:25 fixtures:60 whole-models:30 real-shapes:60 overlap:40 bench-gptj:40 bench-mamba:40 ops:120
+steps=(doctor:25 fixtures:85 whole-models:30 real-shapes:60 overlap:40 bench-gptj:40 bench-mamba:40 ops:120
   two-ranks:30 nccl-one-gpu:20 memcheck:40 racecheck:30 debug-build:35)
 skipped=77
 

@@ -36,14 +36,23 @@ struct FamilyHabits {
 };
 
 constexpr FamilyHabits kFamilies[] = {
-    {"gpt2", TokenizerClass::Gpt2},           {"gptj", TokenizerClass::Gpt2},
-    {"codegen", TokenizerClass::Gpt2},        {"opt", TokenizerClass::Gpt2},
-    {"gpt_bigcode", TokenizerClass::Gpt2},    {"granite", TokenizerClass::Gpt2},
-    {"mistral", TokenizerClass::Llama, true}, {"phi3", TokenizerClass::Llama, true},
-    {"gemma2", TokenizerClass::Gemma, true},  {"gemma3_text", TokenizerClass::Gemma, true},
-    {"qwen2", TokenizerClass::Qwen2},         {"qwen3", TokenizerClass::Qwen2},
-    {"bloom", TokenizerClass::Other},         {"falcon", TokenizerClass::Other},
+    {"gpt2", TokenizerClass::Gpt2},
+    {"gptj", TokenizerClass::Gpt2},
+    {"codegen", TokenizerClass::Gpt2},
+    {"opt", TokenizerClass::Gpt2},
+    {"gpt_bigcode", TokenizerClass::Gpt2},
+    {"granite", TokenizerClass::Gpt2},
+    {"mistral", TokenizerClass::Llama, true},
+    {"phi3", TokenizerClass::Llama, true},
+    {"gemma2", TokenizerClass::Gemma, true},
+    {"gemma3_text", TokenizerClass::Gemma, true},
+    {"qwen2", TokenizerClass::Qwen2},
+    {"qwen3", TokenizerClass::Qwen2},
+    {"bloom", TokenizerClass::Other},
+    {"falcon", TokenizerClass::Other},
     {"smollm3", TokenizerClass::Other},
+    {"ministral", TokenizerClass::Llama, true},
+    {"ministral3", TokenizerClass::Llama, true},
 };
 
 std::optional<bool> stated_flag(const Json& config, const char* key) {

@@ -127,7 +127,7 @@ struct MlpForm {
   bool biased_heads = false;
 };
 
-// A block as GPT-J has it: the first product gives [k | v | q | mlp], and the second takes [q | mlp].
+// A block as in GPT-J: the first product gives [key, value | q | mlp], and the second takes [q | mlp].
 Values run_mlp(const Target& target, const MlpForm& form, bool fused) {
   constexpr int64_t kWidth = 40;
   constexpr int64_t kHead = 12;

@@ -249,7 +249,7 @@ def test_doctor_checks_afresh_and_fails_on_what_a_job_would_leave_out(machine):
 def test_each_generation_of_gpu_passes_doctor_in_fp8_too(machine, sm, dtype):
     flags = ["--dtype", dtype, "--quantize", "fp8", "--kv-dtype", "fp8", *SMALL_STEPS]
     report = run("lockstep", "doctor", *flags, env=machine.env | {"LOCKSTEP_SIM_SM": sm}).stdout
-    assert report.count("whole steps") == 3
+    assert report.count("whole steps") == 5  # One for each of the models that it checks.
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b"[]", b'{"passed": true}', b"\xff\xfe"])

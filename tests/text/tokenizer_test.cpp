@@ -1,5 +1,6 @@
 #include "text/tokenizer.h"
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -108,9 +109,9 @@ TEST(Tokenizer, AControlTokenThatAMessageSpellsStaysText) {
                                       {"gemma-sentencepiece", "<end_of_turn>"}}) {
     const auto tokenizer = fixture(kind);
     const std::vector<int32_t> tokens =
-        tokenizer->encode_pieces({"tide ", control + " turns" + control}, false);
+        tokenizer->encode_pieces({"tide ", fmt::format("{0} turns{0}", control)}, false);
     EXPECT_EQ(std::ranges::count(tokens, tokenizer->named_tokens().special.at(control)), 1) << kind;
-    EXPECT_EQ(decode(*tokenizer, tokens), "tide " + control + " turns" + control) << kind;
+    EXPECT_EQ(decode(*tokenizer, tokens), fmt::format("tide {0} turns{0}", control)) << kind;
   }
 }
 

@@ -8,6 +8,7 @@ namespace lockstep::cpu::LOCKSTEP_PATH {
 
 inline constexpr int64_t kPanelWidth = 2 * kLanes;
 inline constexpr int64_t kVectorBytes = sizeof(Floats);
+inline constexpr uint32_t kHighHalf = 0xffff0000;
 inline constexpr int kMiddleTileRows = std::min(8, kMaxTileRows);
 
 inline int64_t tile_rows_for(int64_t rows) {
@@ -94,11 +95,12 @@ LOCKSTEP_INLINE void add_float_chunk(Floats (&sums)[Rows][2], const std::byte* w
         }
       } else {
         add_outer_product(sums, as<Floats>(left << 16), as<Floats>(right << 16), inputs + k);
-        // Loading them again is cheaper than keeping them, which would push a sum out of its register.
-        asm("" : "+r"(weights));
-        add_outer_product(sums, as<Floats>(load<Words>(weights + k * kVectorBytes) >> 16 << 16),
-                          as<Floats>(load<Words>(weights + (k + 1) * kVectorBytes) >> 16 << 16),
-                          inputs + k + 1);
+        // AVX2 has no register to spare. Keeping the weights or the mask in one would push sums onto the
+        // stack, so the compiler is made to load both again.
+        const uint32_t* mask = &kHighHalf;
+        asm("" : "+r"(weights), "+r"(mask));
+        add_outer_product(sums, as<Floats>(load<Words>(weights + k * kVectorBytes) & *mask),
+                          as<Floats>(load<Words>(weights + (k + 1) * kVectorBytes) & *mask), inputs + k + 1);
       }
     } else {
       LOCKSTEP_UNROLL

@@ -105,6 +105,8 @@ def measure(name: str, args: argparse.Namespace) -> Timings:
             for (engine, setting), run in engines.contenders(
                 shape.config.model_type, work, args.lockstep
             ).items():
+                if engine not in ("Lockstep", *args.peers):
+                    continue
                 speed = run()
                 rates = {f"prefill{context}": speed.prefill} if case.batch == 1 else {}
                 rates[f"decode, batch {case.batch}{context}"] = speed.decode
@@ -164,6 +166,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work-dir", required=True, type=Path)
     parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--peers", nargs="+", choices=ENGINES[1:], default=ENGINES[1:])
     parser.add_argument("--rounds", type=int, default=3, help="0 only writes the models")
     parser.add_argument("--steps", type=int, default=16, help="decode steps in each run")
     parser.add_argument("--threads", type=int, default=2)

@@ -201,7 +201,7 @@ void warn_of_unknown_names(const Ini& ini) {
 void check_against_model(const Ini& ini, const ModelSource& source, int64_t row_length) {
   const ModelInfo& model = source.info();
   const LayerSpec& layer = source.spec().layers[0];
-  const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr;
+  const auto* attention = layer.find_attention();
   const auto* mlp = layer.feed_forward ? std::get_if<MlpSpec>(&layer.feed_forward->block) : nullptr;
   const std::string section = model_section(ini);
   if (attention == nullptr || mlp == nullptr) {

@@ -53,7 +53,7 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
   for (const LayerSpec& layer :
        std::span(question.source.spec().layers).subspan(layers.begin, layers.size())) {
     costs.sums += layer.mixer && layer.feed_forward && !layer.parallel ? 2 : 1;
-    if (const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr) {
+    if (const auto* attention = layer.find_attention()) {
       (attention->window > 0 ? costs.windowed : costs.full).flops_per_pair +=
           4.0 * attention->q_width() / layout.ranks;
     }

@@ -33,6 +33,10 @@ struct LayerSpec {
   // For a layer that is known to have them.
   AttentionSpec& attention() { return std::get<AttentionSpec>(mixer.value().block); }
   MlpSpec& mlp() { return std::get<MlpSpec>(feed_forward.value().block); }
+  // Null if the layer has none.
+  const AttentionSpec* find_attention() const {
+    return mixer ? std::get_if<AttentionSpec>(&mixer->block) : nullptr;
+  }
 };
 
 struct ModelSpec {

@@ -11,8 +11,8 @@ struct SchedulerOptions {
   CacheOptions cache;
   int32_t micro_batches = 1;   // Steps that are in flight at once in a pipeline, and share the sequences.
   bool fixed_batches = false;  // Admit no sequence until the whole batch has ended.
-  int32_t short_length =
-      0;  // If above 0, a sequence that grows past this is computed again, as Run::is_long.
+  // If above 0, a sequence that grows past this is computed again, as Run::is_long.
+  int32_t short_length = 0;
 };
 
 // Decides what each step runs. It knows tokens and cache blocks, and nothing of models or decoding.

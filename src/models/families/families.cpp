@@ -62,8 +62,7 @@ Architecture read_family(const Family& family, const JsonObject& config) {
   info.max_positions = spec.max_positions;
   info.overflows_fp16 = spec.overflows_fp16;
   for (const LayerSpec& layer : spec.layers) {
-    if (const auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr)
-      note_attention(*attention, config, info);
+    if (const auto* attention = layer.find_attention()) note_attention(*attention, config, info);
     for (const BlockFacts& block : facts_of(layer)) {
       if (block.cache) info.caches[*block.cache] = true;
     }

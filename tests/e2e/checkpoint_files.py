@@ -13,6 +13,24 @@ def copy_of(fixture, folder):
     return shutil.copytree(FIXTURES / fixture, folder / fixture)
 
 
+def convert_arguments(source, output, ranks=2):
+    return [
+        "lockstep",
+        "convert",
+        "--ckpt-dir",
+        FIXTURES / source,
+        "--output-dir",
+        output,
+        "--n-inference-gpus",
+        ranks,
+    ]
+
+
+def convert(source, output, ranks=2, *flags):
+    run(*convert_arguments(source, output, ranks), *flags)
+    return output / f"{ranks}-gpu"
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 

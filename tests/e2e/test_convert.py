@@ -13,6 +13,8 @@ import time
 import pytest
 from checkpoint_files import (
     assert_matches,
+    convert,
+    convert_arguments,
     copy_of,
     edit_json,
     join_safetensors,
@@ -24,25 +26,7 @@ from checkpoint_files import (
     write_mesh_jax,
     write_tensors,
 )
-from harness import FIXTURES, command, environment, error_of, generate, run
-
-
-def arguments(source, output, ranks=2):
-    return [
-        "lockstep",
-        "convert",
-        "--ckpt-dir",
-        FIXTURES / source,
-        "--output-dir",
-        output,
-        "--n-inference-gpus",
-        ranks,
-    ]
-
-
-def convert(source, output, ranks=2, *flags):
-    run(*arguments(source, output, ranks), *flags)
-    return output / f"{ranks}-gpu"
+from harness import FIXTURES, command, environment, error_of, generate
 
 
 def contents(folder):
@@ -120,7 +104,7 @@ def test_target_that_is_not_empty_needs_overwrite(tmp_path):
     target = convert("gptj", tmp_path)
     (target / "notes.txt").write_text("mine")
     before = contents(tmp_path)
-    assert "--overwrite" in error_of(*arguments("gpt2", tmp_path))
+    assert "--overwrite" in error_of(*convert_arguments("gpt2", tmp_path))
     assert contents(tmp_path) == before
 
     convert("gpt2", tmp_path, 2, "--overwrite")
@@ -133,7 +117,7 @@ def test_overwrite_never_destroys_the_source(tmp_path):
     source = copy_of("gptj-ft", tmp_path)
     (tmp_path / "link").symlink_to(source)
     before = contents(source)
-    assert "being converted" in error_of(*arguments(source, tmp_path / "link"), "--overwrite")
+    assert "being converted" in error_of(*convert_arguments(source, tmp_path / "link"), "--overwrite")
     assert contents(source) == before
 
 
@@ -144,7 +128,7 @@ def test_failed_conversion_keeps_the_earlier_one(tmp_path):
     tensors = read_tensors("gpt2")
     tensors["transformer.h.1.mlp.c_proj.weight"][-1][-1] = -1e5
     write_tensors(source, tensors)
-    message = error_of(*arguments(source, tmp_path / "out"), "--overwrite", "--dtype", "fp16")
+    message = error_of(*convert_arguments(source, tmp_path / "out"), "--overwrite", "--dtype", "fp16")
     assert "transformer.h.1.mlp.c_proj.weight" in message
     assert contents(tmp_path / "out") == before
 
@@ -176,7 +160,7 @@ def start(*words, **options):
 
 def test_killed_conversion_leaves_nothing_that_looks_finished(tmp_path):
     output = tmp_path / "out"
-    with start(*arguments(zero_model(tmp_path / "large", 2, 128, 10**6), output)) as process:
+    with start(*convert_arguments(zero_model(tmp_path / "large", 2, 128, 10**6), output)) as process:
         while process.poll() is None and not (output / "2-gpu.partial/rank-0.safetensors").exists():
             time.sleep(0.001)
         process.kill()
@@ -190,7 +174,7 @@ def test_failed_write_leaves_nothing(tmp_path):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    assert start(*arguments("gptj", tmp_path), preexec_fn=limit_file_size).wait() == 1
+    assert start(*convert_arguments("gptj", tmp_path), preexec_fn=limit_file_size).wait() == 1
     assert not list(tmp_path.iterdir())
 
 
@@ -198,7 +182,7 @@ def test_disk_space_is_checked_first(tmp_path):
     if shutil.disk_usage(tmp_path).free > 2**41:
         pytest.skip("this disk has room for any model")
     source = zero_model(tmp_path / "huge", 1, 2**14, 2**24)
-    message = error_of(*arguments(source, tmp_path / "out"))
+    message = error_of(*convert_arguments(source, tmp_path / "out"))
     shutil.rmtree(source)
     assert "the shards need 2205." in message
 
@@ -206,7 +190,7 @@ def test_disk_space_is_checked_first(tmp_path):
 def test_memory_does_not_grow_with_layers_or_ranks(tmp_path):
     def peak_bytes(layers, ranks):
         source = zero_model(tmp_path / str(layers), layers, 320, 100)
-        _, status, usage = os.wait4(start(*arguments(source, source, ranks)).pid, 0)
+        _, status, usage = os.wait4(start(*convert_arguments(source, source, ranks)).pid, 0)
         assert status == 0
         shutil.rmtree(source)
         return usage.ru_maxrss * 1024
@@ -218,11 +202,11 @@ def test_two_conversions_cannot_share_a_target(tmp_path):
     (tmp_path / "2-gpu.partial").mkdir()
     held = os.open(tmp_path / "2-gpu.partial", os.O_RDONLY)
     fcntl.flock(held, fcntl.LOCK_EX)
-    assert "another conversion" in error_of(*arguments("gpt2", tmp_path))
+    assert "another conversion" in error_of(*convert_arguments("gpt2", tmp_path))
     os.close(held)
 
 
 def test_impossible_requests_write_nothing(tmp_path):
-    assert "Rank counts that work: 1, 2, 4" in error_of(*arguments("gptj", tmp_path / "out", 3))
-    assert "fp8" in error_of(*arguments("gptj", tmp_path / "out"), "--quantize", "fp8", status=2)
+    assert "Rank counts that work: 1, 2, 4" in error_of(*convert_arguments("gptj", tmp_path / "out", 3))
+    assert "fp8" in error_of(*convert_arguments("gptj", tmp_path / "out"), "--quantize", "fp8", status=2)
     assert not (tmp_path / "out").exists()

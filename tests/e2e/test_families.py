@@ -5,6 +5,7 @@ import json
 import pytest
 from checkpoint_files import (
     assert_matches,
+    convert,
     copy_of,
     cut,
     edit_json,
@@ -16,7 +17,7 @@ from checkpoint_files import (
     split_safetensors,
     write_tensors,
 )
-from harness import DENSE_VARIANTS, FIXTURES, HOST_PLUGIN, expected, generate, run
+from harness import DENSE_VARIANTS, FIXTURES, HOST_PLUGIN, expected, generate
 
 FAMILIES = [
     *DENSE_VARIANTS,
@@ -75,16 +76,7 @@ def test_two_stages_and_small_steps(fixture, device):
 
 @pytest.mark.parametrize("fixture", DENSE_VARIANTS)
 def test_shards_give_the_same_on_another_rank_count(tmp_path, fixture):
-    run(
-        "lockstep",
-        "convert",
-        "--ckpt-dir",
-        FIXTURES / fixture,
-        "--output-dir",
-        tmp_path,
-        "--n-inference-gpus",
-        4,
-    )
+    convert(fixture, tmp_path, 4)
     assert_matches(fixture, model=tmp_path)
 
 
@@ -98,16 +90,7 @@ def test_int8_stays_close(fixture, device):
 # In falcon's fused output product, the MLP's inputs begin within a group, and so are rounded twice.
 @pytest.mark.parametrize("fixture", [name for name in DENSE_VARIANTS if name != "falcon"])
 def test_quantized_shards_give_what_quantizing_on_loading_does(tmp_path, fixture):
-    run(
-        "lockstep",
-        "convert",
-        "--ckpt-dir",
-        FIXTURES / fixture,
-        "--output-dir",
-        tmp_path,
-        "--quantize",
-        "int4",
-    )
+    convert(fixture, tmp_path, 1, "--quantize", "int4")
     requests = requests_for(fixture)
     assert (
         generate(tmp_path, requests)

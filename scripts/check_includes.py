@@ -14,7 +14,7 @@ LEVELS = [
     ["core"],
     ["backend backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels", "text", "checkpoint"],
     ["checkpoint/formats", "text/chat", "text/grammar"],
-    ["checkpoint/shards"],
+    ["checkpoint/shards", "checkpoint/quantizers"],
     ["checkpoint/layouts"],
     ["models models/layers", "parallel"],
     ["models/families"],

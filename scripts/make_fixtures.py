@@ -248,16 +248,21 @@ FIXTURES = {
 }
 
 
-def exactly_quantizable(rows: int, cols: int, is_head: bool) -> Tensor:
+def exactly_quantizable(rows: int, cols: int, gets_8_bits: bool) -> Tensor:
     """Weights that --quantize int4 and fp8 leave unchanged, so that transformers stays their oracle.
 
-    Both formats scale by the largest weight, of a group of 32 or of a row. Here all others are that one
-    times a power of two, or 0. Under int4 the head and embedding get int8, whose largest level is 127.
+    A group of 32 is whole numbers times a power of two, of either sign. For int4 they span its 15 steps, up to
+    14, which FP8 scales to its largest value, 14 * 32. For int8 they are 0, or as large as its largest level.
     """
-    largest, others = (127, [-127, 0, 127]) if is_head else (-8, [-4, -2, -1, 0, 1, 2, 4])
-    levels = torch.tensor(others)[torch.randint(len(others), (rows, cols // 32, 32))]
-    levels.scatter_(-1, torch.randint(32, (rows, cols // 32, 1)), largest)
-    weights = (levels * 2.0 ** torch.randint(3, (rows, cols // 32, 1))).flatten(1)
+    ends, others = (
+        ([127], [-127, 0, 127]) if gets_8_bits else ([-1, 0, 14], [-1, -1, -1, 0, 0, 1, 1, 2, 3, 5])
+    )
+    groups = (rows, cols // 32)
+    levels = torch.tensor(others)[torch.randint(len(others), (*groups, 32))]
+    levels[..., : len(ends)] = torch.tensor(ends)
+    levels = levels.gather(-1, torch.rand(levels.shape).argsort())
+    signs = 2 * torch.randint(2, (*groups, 1)) - 1
+    weights = (levels * signs * 2.0 ** torch.randint(3, (*groups, 1))).flatten(1)
     return weights * 2 ** (1.3 / cols**0.5 / weights.std()).log2().round()
 
 
@@ -292,7 +297,9 @@ def random_model(fixture: Fixture) -> Any:
     for name, parameter in model.named_parameters():
         if fixture.survives_quantizing and parameter.ndim == 2:
             rows, cols = parameter.shape
-            parameter.copy_(exactly_quantizable(rows, cols, is_head=".layers." not in name))
+            parameter.copy_(
+                exactly_quantizable(rows, cols, gets_8_bits=".layers." not in name or "v_proj" in name)
+            )
         else:
             randomize(name, parameter, stored_transposed=fixture.model_type == "gpt2" and ".h." in name)
         if "gemma" in fixture.model_type and name.endswith("norm.weight"):

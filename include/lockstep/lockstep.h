@@ -21,6 +21,7 @@ struct ModelOptions {
   int threads = 0;
   int max_batch = 0;
   std::string chat_template;  // A file, in place of the model's template.
+  std::string lora;           // A peft adapter to merge: a folder or a hub name.
 };
 
 // As the request fields of the same names.

@@ -19,6 +19,8 @@ WEIGHTS = [
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 ]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 TOKENIZERS = ["tokenizer.json", "vocab.json", "tokenizer.model"]
 BESIDE_A_TOKENIZER = [
     "tokenizer_config.json",
@@ -90,16 +92,16 @@ class Snapshot:
         if not self.fetch(file):
             raise HubError(self.lack_of(file, [file]))
 
-    def fetch_weights(self) -> None:
-        choices = sorted(WEIGHTS, key=lambda file: not self.is_cached(file))
+    def fetch_weights(self, files: list[str]) -> None:
+        choices = sorted(files, key=lambda file: not self.is_cached(file))
         weights = next(filter(self.fetch, choices), None)
         if weights is None:
-            raise HubError(self.lack_of("weights", WEIGHTS))
+            raise HubError(self.lack_of("weights", files))
         if weights.endswith(".json"):
-            files = set(json.loads((self.folder / weights).read_bytes())["weight_map"].values())
+            parts = set(json.loads((self.folder / weights).read_bytes())["weight_map"].values())
             with concurrent.futures.ThreadPoolExecutor(8) as pool:
                 # The engine refuses a name that leads out of the folder.
-                list(pool.map(self.require, sorted(file for file in files if "/" not in file)))
+                list(pool.map(self.require, sorted(file for file in parts if "/" not in file)))
 
     def fetch_tokenizer(self) -> bool:
         found = [file for file in TOKENIZERS + BESIDE_A_TOKENIZER if self.fetch(file)]
@@ -126,7 +128,7 @@ class Snapshot:
 def text_files(name: str, revision: str) -> Path:
     """The folder with a model's config and tokenizer, as far as it has them."""
     snapshot = Snapshot(name, revision, may_download=True)
-    if not any([snapshot.fetch("config.json"), snapshot.fetch_tokenizer()]):
+    if not any([snapshot.fetch("config.json") or snapshot.fetch(ADAPTER_CONFIG), snapshot.fetch_tokenizer()]):
         raise HubError(snapshot.lack_of("config.json", ["config.json"]))
     return snapshot.folder
 
@@ -137,11 +139,16 @@ def answer_engine(name: str, revision: str, wanted: str, where: str) -> dict[str
         if not snapshot.fetch_tokenizer():
             raise HubError(snapshot.lack_of("tokenizer", TOKENIZERS))
         return {"folder": str(snapshot.folder)}
+    if wanted == "adapter" or (not snapshot.fetch("config.json") and snapshot.fetch(ADAPTER_CONFIG)):
+        snapshot.require(ADAPTER_CONFIG)
+        snapshot.fetch_weights(ADAPTER_WEIGHTS)
+        snapshot.fetch_tokenizer()
+        return {"folder": str(snapshot.folder)}
     snapshot.require("config.json")
     snapshot.fetch("generation_config.json")
     snapshot.fetch_tokenizer()
     if wanted == "model":
-        snapshot.fetch_weights()
+        snapshot.fetch_weights(WEIGHTS)
     # Many repositories lack these, and a cache that was filled in another way does not say so.
     doubtful: list[str] = [
         file for file in ("generation_config.json", "tokenizer_config.json") if file in snapshot.unknown

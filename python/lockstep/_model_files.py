@@ -26,9 +26,25 @@ def _folder_of(model: str, revision: str | None) -> Path:
     return _hub.text_files(model, revision or "main")
 
 
+def _base_of(folder: Path) -> Path:
+    """For an adapter, the folder of the model that it was trained on. Any other folder as it is."""
+    adapter = folder / _hub.ADAPTER_CONFIG
+    if not adapter.exists() or _folder_with(folder, MANIFEST, "*.index.json", "model.*", "pytorch_model.bin"):
+        return folder
+    config = json.loads(adapter.read_bytes())
+    return _folder_of(config["base_model_name_or_path"], config.get("revision"))
+
+
+def has_own_tokenizer(adapter: str) -> bool:
+    folder = _folder_of(adapter, None)
+    return any((folder / name).exists() for name in _hub.TOKENIZERS)
+
+
 def text_files_of(model: str, revision: str | None) -> Path:
     """The folder with a model's tokenizer, if it has one."""
     folder = _folder_of(model, revision)
+    if not has_own_tokenizer(str(folder)):
+        folder = _base_of(folder)
     return _folder_with(folder, "tokenizer*", "vocab.json") or folder
 
 
@@ -40,7 +56,7 @@ def manifest_of(model: Path) -> dict[str, Any]:
 
 def positions_of(model: str, revision: str | None) -> int | None:
     """How many tokens the model's files say that it holds. None for one without a limit, such as Mamba."""
-    folder = _folder_with(_folder_of(model, revision), MANIFEST, "config.json", "config.ini")
+    folder = _folder_with(_base_of(_folder_of(model, revision)), MANIFEST, "config.json", "config.ini")
     if folder is None:
         return USUAL_POSITIONS
     if (folder / MANIFEST).exists():

@@ -20,7 +20,7 @@ from lm_eval.models.utils import (
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from lockstep import LockstepError, LockstepWarning, Pipeline
-from lockstep._model_files import manifest_of, positions_of, text_files_of
+from lockstep._model_files import has_own_tokenizer, manifest_of, positions_of, text_files_of
 
 DEFAULT_OUTPUT_TOKENS = 256  # The harness's own.
 MOST_CONTINUATIONS = 64  # In one request. More of them find their context in the prefix cache.
@@ -76,13 +76,16 @@ class LockstepLM(TemplateLM):
         think_end_token: str | None = None,
         enable_thinking: bool | None = None,
         chat_template_args: dict[str, Any] | None = None,
+        peft: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         # The harness makes a number of a revision that is all digits. Like transformers, a folder has none.
         revision = None if revision is None or Path(pretrained).is_dir() else str(revision)
+        lora = options.pop("lora", peft)
         self._pipeline = Pipeline(
             pretrained,
+            lora=lora,
             tokenizer=tokenizer,
             revision=revision,
             # The harness asks for "cuda:0" unless told otherwise, even where there is no GPU.
@@ -90,6 +93,8 @@ class LockstepLM(TemplateLM):
             dtype=dtype and str(dtype).removeprefix("torch."),
             **{name: value for name, value in options.items() if name not in SPEED_OPTIONS},
         )
+        if not tokenizer and lora and has_own_tokenizer(lora):
+            tokenizer = lora
         self.tokenizer = _load_tokenizer(
             tokenizer or pretrained,
             None if tokenizer else revision,

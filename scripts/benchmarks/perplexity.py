@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints a table of a pretrained model's perplexity in Lockstep, transformers and llama.cpp.
 
-Example: perplexity.py --model openai-community/gpt2 --text genesis.txt
+Example: perplexity.py --model openai-community/gpt2 --text manual.txt
 """
 
 import argparse
@@ -59,6 +59,13 @@ def in_lockstep(args: argparse.Namespace, windows: Windows, dtype: str, quantize
     return perplexity([-p for line in output.splitlines() for p in json.loads(line)["prompt_logprobs"][1:]])
 
 
+def shard_bytes(args: argparse.Namespace, quantize: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [args.lockstep, "convert", "--ckpt-dir", args.model, "--output-dir", folder]
+        subprocess.run([*command, "--quantize", quantize], check=True)
+        return sum(path.stat().st_size for path in Path(folder).glob("*/*.safetensors"))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True, help="a folder or a hub name")
@@ -78,17 +85,22 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     reference = in_transformers(model, windows)
     results = {"transformers fp32": reference}
+    file_bytes = {}
     for dtype, quantize in LOCKSTEP_SETTINGS:
+        if quantize:
+            file_bytes[f"Lockstep {quantize}"] = shard_bytes(args, quantize)
         results[f"Lockstep {quantize or dtype}"] = in_lockstep(args, windows, dtype, quantize)
     if model.config.model_type in llama_cpp_peer.ARCHITECTURES:
         with tempfile.TemporaryDirectory() as folder:
-            llama_cpp_peer.write_files(model, Path(folder), ["Q8_0", "Q4_0"])
+            llama_cpp_peer.write_files(model, Path(folder), ["Q8_0", "Q4_K_M"])
             for path in sorted(Path(folder).iterdir(), reverse=True):
                 results[f"llama.cpp {path.stem}"] = in_llama_cpp(path, windows, args.threads)
+                file_bytes[f"llama.cpp {path.stem}"] = path.stat().st_size
 
-    print("| Engine | Perplexity | Change |\n|---|---|---|")
+    print("| Engine | Perplexity | Change | Bits a weight, by the files' size |\n|---|---|---|---|")
     for name, value in results.items():
-        print(f"| {name} | {value:.4f} | {value / reference - 1:+.4%} |")
+        bits = f"{8 * file_bytes[name] / model.num_parameters():.3f}" if name in file_bytes else ""
+        print(f"| {name} | {value:.4f} | {value / reference - 1:+.4%} | {bits} |")
 
 
 if __name__ == "__main__":

@@ -101,6 +101,7 @@ class EngineGenerator final : public Generator {
 void run(World& world, const ModelOptions& model, const std::function<void(Generator&)>& use) {
   RunOptions options;
   options.model = model.model;
+  options.lora = model.lora;
   options.tokenizer = model.tokenizer;
   options.device = device_named(model.device);
   options.dtype = dtype_named(model.dtype);

@@ -22,6 +22,7 @@ struct Capabilities {
   bool replays_steps = false;  // It records a decode step of each size, which makes the first ones slow.
   bool has_variants = false;   // It has fast paths that must pass the check in engine/gpu_check.
   bool own_memory = false;     // Its memory is not the host's, and is all taken when it is allocated.
+  bool rounds_to_fp8 = false;  // It can make kFp8ByRow from unquantized weights.
   // The sequences and tokens that a step needs to keep it busy.
   int64_t full_batch = 0;
   int64_t full_step_tokens = 0;
@@ -31,6 +32,7 @@ inline constexpr Capabilities kCudaCapabilities{.runs_ahead = true,
                                                 .replays_steps = true,
                                                 .has_variants = true,
                                                 .own_memory = true,
+                                                .rounds_to_fp8 = true,
                                                 .full_batch = 768,
                                                 .full_step_tokens = 4096};
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <set>
 #include <string>
+#include <tuple>
 
 #include "backend/ops.h"
 
@@ -15,7 +16,10 @@ struct GemmKey {
   int64_t rows = 0;  // A row_bucket().
   MatrixShape weight;
 
-  auto operator<=>(const GemmKey&) const = default;
+  // Formats with one type of element share an entry: their groups and scales hardly change which way is best.
+  auto identity() const { return std::tuple(rows, weight.rows, weight.cols, weight.format.element); }
+  auto operator<=>(const GemmKey& other) const { return identity() <=> other.identity(); }
+  bool operator==(const GemmKey& other) const { return identity() == other.identity(); }
 };
 
 // One way to run a GEMM. Only the back end that timed it can read `choice`, which has no white space.

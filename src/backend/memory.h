@@ -18,13 +18,24 @@ enum class Memory {
 // Owns device memory: 256-byte aligned, with arbitrary contents. It must not outlive its back end.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// Consecutive rows of a weight matrix, dense, in host memory. For Int8 and Int4, `values` and `scales` are
-// as core/quantize.h says; otherwise `values` holds the back end's dtype.
+// Consecutive rows of a weight matrix in host memory. Quantized ones are as in PackedLevels. Without
+// `scales`, `values` holds the back end's dtype, which for kFp8ByRow it rounds: see
+// Capabilities::rounds_to_fp8.
 struct HostRows {
   int64_t first_row = 0;  // A multiple of kPackRows, as is `rows` unless they end the matrix.
   int64_t rows = 0;
   const void* values = nullptr;
-  const uint16_t* scales = nullptr;
+  const void* scales = nullptr;
+  const int8_t* zeros = nullptr;
+
+  // `skipped` counts the rows of `packed` before these.
+  static HostRows of(Range rows, const PackedLevels& packed, const MatrixShape& shape, int64_t skipped = 0) {
+    const QuantFormat& format = shape.format;
+    const int64_t groups = skipped * format.groups(shape.cols);
+    return {rows.begin, rows.size(), &packed.values[skipped * format.value_bytes(shape.cols)],
+            &packed.scales[groups * size_of(format.scale_type)],
+            format.zero_points ? &packed.zeros[groups] : nullptr};
+  }
 };
 inline constexpr int64_t kPackRows = 256;
 

@@ -17,7 +17,7 @@ namespace lockstep {
 struct MatrixShape {
   int64_t rows = 0;
   int64_t cols = 0;
-  Quantization quantization = Quantization::None;
+  QuantFormat format;
 
   auto operator<=>(const MatrixShape&) const = default;
 };
@@ -26,6 +26,12 @@ struct MatrixShape {
 struct PackedMatrix {
   std::byte* data = nullptr;
   MatrixShape shape;
+  // Optional, [shape.cols]: the input that each column multiplies, or -1 for a column of padding. It brings
+  // together inputs that share a scale. shape.cols is then a multiple of kChunkCols, and the format is
+  // quantized but not kFp8ByRow.
+  const int32_t* input_order = nullptr;
+  const float* input_scales =
+      nullptr;  // Optional, with input_order: each column's input is first multiplied by one.
 };
 
 // One layer's share of every page, or of every state slot: entry i is at base + i * stride. Both are
@@ -36,7 +42,7 @@ struct CacheView {
 };
 
 // out = table[token], on all ranks. Each rank holds the rows split_evenly(vocab, ranks, rank), so that a
-// tied head can be the same matrix. The table is never Int4 or Fp8.
+// tied head can be the same matrix. The table has no input_order.
 struct EmbedArgs {
   PackedMatrix table;
   int64_t first_token = 0;
@@ -57,7 +63,7 @@ enum class Activation {
 constexpr bool is_gate(Activation activation) { return activation >= Activation::SiluGate; }
 
 // out = activation(in * weight^T + bias). `in` may first be rounded to the weights' dtype. For int8 and int4
-// weights, the CPU rounds it to 8 bits in groups of kQuantGroup and multiplies integers.
+// weights, the CPU rounds it to 8 bits in chunks of kChunkCols and multiplies integers.
 struct LinearArgs {
   Matrix in;
   PackedMatrix weight;

@@ -7,6 +7,14 @@
 
 namespace lockstep {
 
+std::filesystem::path tokenizer_folder_of(const Checkpoint& checkpoint) {
+  const std::filesystem::path& adapter = checkpoint.adapter_folder;
+  for (const char* name : {"tokenizer.json", "vocab.json", "tokenizer.model"}) {
+    if (!adapter.empty() && std::filesystem::exists(adapter / name)) return adapter;
+  }
+  return checkpoint.folder;
+}
+
 std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage) {
   return Checksum::of(checkpoint.config.dump() + fingerprint_files(checkpoint.files, coverage));
 }
@@ -21,6 +29,12 @@ std::string files_stamp_of(const Checkpoint& checkpoint) {
                          file.st_size, file.st_ctim.tv_sec, file.st_ctim.tv_nsec);
   }
   return Checksum::of(facts);
+}
+
+DType stated_dtype(const JsonObject& config) {
+  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
+  if (name == "bfloat16" || name == "bf16") return DType::BF16;
+  return name == "float16" || name == "fp16" ? DType::F16 : DType::F32;
 }
 
 std::string usual_tokenizer(const JsonObject& config) {

@@ -18,14 +18,21 @@ struct Checkpoint {
       source;  // Of shards that record it: the fingerprint of the checkpoint that they were made from.
   // Fused tensors are already taken apart, and each segment is a matrix [outputs, inputs].
   bool holds_segments = false;
-  Quantization quantization = Quantization::None;
+  std::filesystem::path adapter_folder;  // Empty unless an adapter is merged into it.
+  // For people: "none", the --quantize of a conversion, or the name of a published format, such as "awq".
+  std::string quantization = "none";
 };
+
+// An adapter's own tokenizer wins, since fine-tuning may add tokens or a chat template.
+std::filesystem::path tokenizer_folder_of(const Checkpoint& checkpoint);
 
 // Changes when the config or the weights do, but not when the folder moves.
 std::string fingerprint_of(const Checkpoint& checkpoint, Coverage coverage);
 
 // Changes when the config does, or a file is written, replaced or moved. It reads none of them.
 std::string files_stamp_of(const Checkpoint& checkpoint);
+
+DType stated_dtype(const JsonObject& config);  // fp32 if it states none.
 
 // The hub name of the tokenizer that a GPT-J, GPT-2 or GPT-NeoX with this vocabulary uses; empty if none
 // fits.

@@ -52,6 +52,11 @@ fs::path listed_file(const fs::path& list, const std::string& name) {
   return path;
 }
 
+void refuse_gguf(const std::filesystem::path& path) {
+  if (path.extension() == ".gguf")
+    fail("{} is in GGUF, which Lockstep does not read. {}", printable(path.string()), kOtherFormatAdvice);
+}
+
 std::vector<std::string> names_in(const fs::path& folder) {
   std::error_code error;
   const fs::directory_iterator entries(folder, error);

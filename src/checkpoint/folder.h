@@ -10,6 +10,13 @@ namespace lockstep {
 // Throws unless the path leads to a regular file. Opening anything else, such as a pipe, could wait for ever.
 void require_file(const std::filesystem::path& path);
 
+// The end of each refusal of a quantization format.
+inline constexpr const char* kOtherFormatAdvice =
+    "Take this model's AWQ, GPTQ, compressed-tensors or FP8 release, or its unquantized one with --quantize";
+
+// Throws if the name is that of a GGUF file.
+void refuse_gguf(const std::filesystem::path& path);
+
 // The file that `list` (an index or a manifest) calls `name`. It must be a plain name in the list's folder.
 // A link may lead only where the list's own link does, or to the blobs of its Hugging Face cache.
 std::filesystem::path listed_file(const std::filesystem::path& list, const std::string& name);

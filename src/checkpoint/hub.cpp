@@ -4,6 +4,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/folder.h"
 #include "checkpoint/hub_program.h"
 #include "core/error.h"
 #include "core/json.h"
@@ -41,13 +42,15 @@ fs::path resolve_model(const std::string& folder_or_hub_name, Fetch what, const 
       fail_usage("--revision {} is for a hub name, but {} is a folder", excerpt(revision), name);
     return name;
   }
+  refuse_gguf(name);
   if (fs::exists(name, ignored)) fail("{} is a file; expected the folder that holds it", name);
   if (name.empty() || name.find_first_of("./~") == 0 || std::ranges::count(name, '/') > 1)
     fail("there is no folder \"{}\"", name);
 
   // A mistyped models/gpt2 must not download what a stranger has published under that name.
   const bool may_download = !fs::is_directory(fs::path(name).parent_path(), ignored);
-  const std::string wanted = std::array{"model", "config", "tokenizer"}.at(static_cast<size_t>(what));
+  const std::string wanted =
+      std::array{"model", "config", "tokenizer", "adapter"}.at(static_cast<size_t>(what));
   log::info("asking huggingface_hub for {}{}", what == Fetch::Model ? "" : "the " + wanted + " of ", name);
   const Json answer =
       ask_hub_library({name, revision.empty() ? "main" : revision, wanted, may_download ? "hub" : "cache"});

@@ -4,21 +4,16 @@
 
 namespace lockstep {
 
-// Host memory for quantized rows, kept from one block to the next.
-class GroupedBuffer {
+// A matrix whose values follow from its levels. Each way of storing those overrides fill_levels().
+class QuantizedTensor : public Tensor {
  public:
-  GroupedRows reserve(Quantization quantization, int64_t rows, int64_t cols);
+  using Tensor::Tensor;
 
- private:
-  std::vector<uint8_t> values_;
-  std::vector<uint16_t> scales_;
+  void read(const Block& block, const Matrix& out) const final;
+
+ protected:
+  // For fill_levels(): throws if what it has just read makes a weight that is not finite.
+  void require_finite_levels(const Block& block, const Levels& levels, int64_t first_row) const;
 };
-
-// `from` is fp32. Throws, naming `origin`, for a value that is not finite or whose scale overflows.
-void quantize_matrix(const Matrix& from, const GroupedRows& to, const std::string& origin);
-
-// A matrix in core/quantize.h's format. `values` and `scales` each hold all their rows and nothing else.
-TensorPtr quantized_tensor(const Tensor::Description& description, Quantization quantization,
-                           const BytesPtr& values, const BytesPtr& scales);
 
 }  // namespace lockstep

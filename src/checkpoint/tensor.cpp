@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 
 #include "checkpoint/folder.h"
 #include "checkpoint/views.h"
@@ -156,6 +157,20 @@ BytesPtr file_bytes(const std::filesystem::path& path) {
 
 BytesPtr memory_bytes(std::string content) { return std::make_shared<MemoryBytes>(std::move(content)); }
 
+Range StoredQuantization::groups_of(Range cols) const {
+  if (!column_groups) return {group_of(cols.begin), group_of(cols.end - 1) + 1};
+  const auto [lowest, highest] =
+      std::ranges::minmax(std::span(*column_groups).subspan(cols.begin, cols.size()));
+  return {lowest, highest + 1};
+}
+
+void StoredQuantization::set_column_groups(std::vector<int32_t> groups) {
+  column_groups = nullptr;
+  int64_t col = 0;
+  if (std::ranges::all_of(groups, [&](int32_t group) { return group == group_of(col++); })) return;
+  column_groups = std::make_shared<std::vector<int32_t>>(std::move(groups));
+}
+
 int64_t Tensor::rows() const { return shape().empty() ? 1 : shape()[0]; }
 
 int64_t Tensor::cols() const {
@@ -187,9 +202,20 @@ std::vector<float> Tensor::read_floats(const Block& block) const {
   return values;
 }
 
+void Tensor::fill_levels(const Block& /*block*/, Levels& /*out*/, int64_t /*first_row*/) const {
+  fail("internal error: {} is not quantized", origin());
+}
+
+Levels Tensor::read_levels(const Block& block) const {
+  Levels levels;
+  levels.resize(block.rows.size(), block.cols.size(), quantization().groups_of({0, cols()}).end);
+  fill_levels(block, levels, 0);
+  return levels;
+}
+
 TensorPtr stored_tensor(const Tensor::Description& description, const BytesPtr& bytes, int64_t offset,
                         Shape strides) {
-  const auto& [origin, shape, dtype, defect] = description;
+  const auto& [origin, shape, dtype, defect, quantization] = description;
   const auto unreadable = [&](const char* why) {
     return unreadable_tensor({description.origin, description.shape, description.dtype, why});
   };

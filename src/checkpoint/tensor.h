@@ -40,17 +40,26 @@ struct Block {
   Range cols;
 };
 
-// Host memory for rows in core/quantize.h's format.
-struct GroupedRows {
-  Quantization quantization = Quantization::Int8;
-  uint8_t* values = nullptr;
-  uint16_t* scales = nullptr;
-  int64_t stride = 0;  // Groups from one row to the next.
+// How a stored matrix is quantized.
+struct StoredQuantization {
+  QuantFormat format;
+  // Optional, and then it replaces format.group: each column's group. GPTQ's desc_act scatters a group's
+  // columns.
+  std::shared_ptr<const std::vector<int32_t>> column_groups;
+  // Optional: a weight is also multiplied by its column's.
+  std::shared_ptr<const std::vector<float>> input_scales;
+  // It is [outputs, inputs] even if the module's unquantized weight would be [inputs, outputs].
+  bool rows_are_outputs = false;
+  // Blocks of fewer rows are slow to read, because the rows do not lie one after another in the file.
+  int64_t least_block_rows = 0;
 
-  GroupedRows at(int64_t row, int64_t group) const {
-    const int64_t index = row * stride + group;
-    return {quantization, values + index * group_bytes(quantization), scales + index, stride};
+  int64_t group_of(int64_t col) const {
+    if (column_groups) return (*column_groups)[col];
+    return format.group == 0 ? 0 : col / format.group;
   }
+  Range groups_of(Range cols) const;  // From the lowest of their groups to the highest.
+  // Sets column_groups, unless format.group says the same.
+  void set_column_groups(std::vector<int32_t> groups);
 };
 
 // Read as a matrix: the first axis gives the rows and all others the columns, so a vector is one column.
@@ -63,6 +72,7 @@ class Tensor {
     // Why it cannot be read, if so. That is an error only once a model asks for it, since checkpoints also
     // hold masks and counters.
     std::string defect;
+    StoredQuantization quantization;  // If it is quantized, `dtype` is that of the model it was made from.
   };
 
   explicit Tensor(Description description) : description_(std::move(description)) {}
@@ -71,6 +81,8 @@ class Tensor {
   const std::string& origin() const { return description_.origin; }
   const Shape& shape() const { return description_.shape; }
   DType dtype() const { return description_.dtype; }
+  const StoredQuantization& quantization() const { return description_.quantization; }
+  bool is_quantized() const { return quantization().format.is_quantized(); }
   int64_t rows() const;
   int64_t cols() const;
   Block all() const { return {{0, rows()}, {0, cols()}}; }
@@ -80,9 +92,10 @@ class Tensor {
 
   // Converts the block to out.dtype, in host memory. A value too large for fp16 is an error.
   virtual void read(const Block& block, const Matrix& out) const = 0;
-  // Copies a block that is stored as out.quantization with a group starting at its first column, and ending
-  // at its last. Otherwise returns false, and leaves `out` unspecified.
-  virtual bool read_groups(const Block& /*block*/, const GroupedRows& /*out*/) const { return false; }
+  // Only for a quantized tensor. `out` has the block's columns, and all of the tensor's groups. This fills
+  // its rows from `first_row` on, with the scales and zero points of at least the block's groups.
+  virtual void fill_levels(const Block& block, Levels& out, int64_t first_row) const;
+  Levels read_levels(const Block& block) const;
 
   std::vector<float> read_floats(const Block& block) const;
 

@@ -18,7 +18,11 @@ Block shifted(Block block, Axis axis, int64_t by) {
 Tensor::Description resized(const Tensor& tensor, Axis axis, int64_t size) {
   Shape shape = axis == Axis::Rows ? tensor.shape() : Shape{tensor.rows(), 0};
   shape[axis == Axis::Rows ? 0 : 1] = size;
-  return {tensor.origin(), shape, tensor.dtype()};
+  // All rows of a quantized tensor have the same groups. A view that moves columns gives only values.
+  return {.origin = tensor.origin(),
+          .shape = shape,
+          .dtype = tensor.dtype(),
+          .quantization = axis == Axis::Rows ? tensor.quantization() : StoredQuantization{}};
 }
 
 class Sliced final : public Tensor {
@@ -28,6 +32,9 @@ class Sliced final : public Tensor {
 
   void read(const Block& block, const Matrix& out) const override {
     whole_->read(shifted(block, axis_, first_), out);
+  }
+  void fill_levels(const Block& block, Levels& out, int64_t first_row) const override {
+    whole_->fill_levels(shifted(block, axis_, first_), out, first_row);
   }
 
  private:
@@ -81,14 +88,8 @@ class Joined final : public Tensor {
     }
   }
 
-  bool read_groups(const Block& block, const GroupedRows& out) const override {
-    for (const auto& [part, inner, at] : pieces(block)) {
-      if (axis_ == Axis::Cols && at % kQuantGroup != 0) return false;
-      if (!part->read_groups(inner, axis_ == Axis::Rows ? out.at(at, 0) : out.at(0, at / kQuantGroup))) {
-        return false;
-      }
-    }
-    return true;
+  void fill_levels(const Block& block, Levels& out, int64_t first_row) const override {
+    for (const auto& [part, inner, at] : pieces(block)) part->fill_levels(inner, out, first_row + at);
   }
 
  private:

@@ -11,7 +11,7 @@ enum class Axis { Rows, Cols };
 
 TensorPtr sliced(const TensorPtr& tensor, Axis axis, Range range);
 TensorPtr transposed(const TensorPtr& tensor);
-// There is at least one part, and all agree on the other axis.
+// There is at least one part, and all agree on the other axis and on their quantization.
 TensorPtr joined(const std::vector<TensorPtr>& parts, Axis axis);
 
 // Applies `edit` to the fp32 values of each block that is read.

@@ -51,9 +51,14 @@ void add_revision_flag(Command& command, std::string& revision) {
   command.text("--revision", "NAME", "A hub model's branch, tag or commit (default: main)", revision);
 }
 
+void add_lora_flag(Command& command, std::string& lora) {
+  command.text("--lora", "DIR", "A peft LoRA adapter to merge: a folder or a hub name", lora);
+}
+
 void add_model_or_preset_flags(Command& command, RunOptions& options) {
   command.text("--model", "M", "A checkpoint folder or a hub name", options.model);
   add_revision_flag(command, options.revision);
+  add_lora_flag(command, options.lora);
   command.text(
       "--preset", "NAME",
       "Random weights: gptj-6b, mamba-130m, mamba-1.4b, mamba-2.8b, mamba2-2.7b, llama2-7b, llama3-8b, "
@@ -70,6 +75,7 @@ void add_tokenizer_flag(Command& command, RunOptions& options) {
 void require_model_or_preset(const RunOptions& options) {
   if (options.model.empty() == options.preset.empty()) fail_usage("give either --model or --preset");
   if (!options.revision.empty() && options.model.empty()) fail_usage("--revision needs a --model");
+  if (!options.lora.empty() && options.model.empty()) fail_usage("--lora needs a --model");
   if (options.preset_layers > 0 && options.preset.empty()) fail_usage("--layers shortens only a --preset");
 }
 

@@ -11,6 +11,7 @@ void add_device_flag(Command& command, RunOptions& options);
 void add_device_flags(Command& command, RunOptions& options);
 
 void add_revision_flag(Command& command, std::string& revision);
+void add_lora_flag(Command& command, std::string& lora);
 
 // --model, or --preset with --layers. After parsing, check that exactly one was given.
 void add_model_or_preset_flags(Command& command, RunOptions& options);

@@ -11,6 +11,7 @@
 #include "core/file.h"
 #include "core/log.h"
 #include "models/loading/given_tokenizer.h"
+#include "models/loading/segment_tensor.h"
 #include "models/loading/siblings.h"
 
 namespace lockstep {
@@ -23,9 +24,8 @@ constexpr int64_t kMaxTokenizerFileBytes = 500'000'000;
 // Which rows or columns of each tensor go in each rank's file: those that the rank loads, unless an earlier
 // rank's file has them.
 ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
-  const bool requantize = options.quantization != Quantization::None;
   ShardSet shards{model.checkpoint.config, model.checkpoint.default_tokenizer, options.ranks,
-                  requantize ? options.quantization : model.checkpoint.quantization};
+                  model.architecture.info.quantization_under(options.quantization)};
   struct Progress {
     size_t index;  // Among shards.tensors.
     int64_t end;   // How many rows or columns have been given to a file so far.
@@ -33,16 +33,18 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
   std::map<std::string, Progress> progress;
   for (int rank = 0; rank < options.ranks; ++rank) {
     for (const Weight& weight :
-         list_weights(model.architecture, {rank, options.ranks, shards.quantization})) {
-      for (const auto& [source, block] : weight.segments) {
+         list_weights(model.architecture, {rank, options.ranks, options.quantization})) {
+      for (const Segment& segment : weight.segments) {
+        const Source& source = segment.source;
+        const Block& block = segment.block;
         if (source.absent()) continue;
         const Axis axis = block.cols.size() < source.cols() ? Axis::Cols : Axis::Rows;
         const auto [entry, added] = progress.emplace(source.name(), Progress{shards.tensors.size(), 0});
         if (added) {
-          const TensorPtr& tensor = model.sources.at(source.name());
+          const TensorPtr tensor = tensor_for(segment, model.sources);
           shards.tensors.push_back({source.name(), tensor,
                                     weight.floats ? DType::F32 : options.dtype.value_or(tensor->dtype()),
-                                    weight.shape.quantization, axis, std::vector<int64_t>(options.ranks)});
+                                    axis, std::vector<int64_t>(options.ranks)});
         }
         auto& [index, end] = entry->second;
         const int64_t more = std::max<int64_t>((axis == Axis::Rows ? block.rows : block.cols).end - end, 0);
@@ -55,10 +57,11 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
 }
 
 // The fingerprint of the original checkpoint, for ShardSet::source. Shards made from shards inherit it,
-// unless they may be rounded a second time and so differ from a direct conversion of the original.
+// unless they gain an adapter or may be rounded a second time, and so differ from a direct conversion of the
+// original.
 std::string source_of(const Checkpoint& checkpoint, const ConvertOptions& options) {
   if (!checkpoint.holds_segments) return fingerprint_of(checkpoint, Coverage::Whole);
-  const bool may_round_twice = options.dtype || checkpoint.quantization != Quantization::None;
+  const bool may_round_twice = options.dtype || checkpoint.quantization != "none" || !options.adapter.empty();
   return may_round_twice ? "" : checkpoint.source;
 }
 
@@ -114,15 +117,17 @@ void convert_checkpoint(const ConvertOptions& options) {
   }
   // Where the folder has weights of its own, those are converted, and N-gpu folders in it need not agree.
   if (!holds_weights(options.source)) require_one_model(options.source, {});
-  const StoredModel model = open_stored_model(options.source, {.ranks = options.ranks});
+  const StoredModel model =
+      open_stored_model(options.source, {.ranks = options.ranks, .adapter = options.adapter});
   check_rank_count(model.architecture, options.ranks);
   const ModelInfo& info = model.architecture.info;
   if (options.tokenizer)
-    load_given_tokenizer(options.tokenizer_name, *options.tokenizer, model.checkpoint.folder, info);
+    load_given_tokenizer(options.tokenizer_name, *options.tokenizer, tokenizer_folder_of(model.checkpoint),
+                         info);
   const fs::path target = options.output_dir / fmt::format("{}-gpu", options.ranks);
   check_target(target, model.checkpoint.folder, options.overwrite);
   ShardSet shards = plan_shards(model, options);
-  const fs::path tokenizer = options.tokenizer.value_or(model.checkpoint.folder);
+  const fs::path tokenizer = options.tokenizer.value_or(tokenizer_folder_of(model.checkpoint));
 
   // The target may be a link to another disk, and files can only be renamed within one.
   const Staging staging(fs::weakly_canonical(target));
@@ -135,9 +140,12 @@ void convert_checkpoint(const ConvertOptions& options) {
          format_bytes(available));
   }
   shards.source = source_of(model.checkpoint, options);
-  require_like_siblings(
-      {model, options.dtype.value_or(info.stored_dtype), shards.quantization, tokenizer, shards.source},
-      options.output_dir, target);
+  const auto has_zero_points = [](const ShardedTensor& tensor) {
+    return tensor.tensor->quantization().format.zero_points;
+  };
+  require_like_siblings({model, options.dtype.value_or(info.stored_dtype), shards.quantization, tokenizer,
+                         shards.source, std::ranges::any_of(shards.tensors, has_zero_points)},
+                        options.output_dir, target);
 
   log::info("converting {} ({}, {} parameters) into {} of shards", model.checkpoint.folder.string(),
             info.family, info.parameters, format_bytes(bytes));

@@ -10,6 +10,7 @@ namespace lockstep {
 
 struct ConvertOptions {
   std::filesystem::path source;      // A folder in any supported layout.
+  std::filesystem::path adapter;     // The folder of a LoRA adapter to merge, if any.
   std::filesystem::path output_dir;  // The shards go to output_dir/<ranks>-gpu.
   int ranks = 1;
   std::optional<DType> dtype;                      // Of matrices. Unset: each stays as it is stored.

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
+#include <cstring>
 
-#include "core/dtype.h"
+#include "core/error.h"
 
 namespace lockstep {
 
@@ -21,91 +21,86 @@ std::optional<Quantization> parse_quantization(std::string_view name) {
   return std::nullopt;
 }
 
+std::string describe(const QuantFormat& format) {
+  if (!format.is_quantized()) return "unquantized";
+  return fmt::format("{} in {}, with {} scales{}", name_of(format.element),
+                     format.group == 0 ? "whole rows" : fmt::format("groups of {}", format.group),
+                     name_of(format.scale_type), format.zero_points ? " and zero points" : "");
+}
+
+// Moved into fp16's fields, a value is 2^8 too small. E4M3 has no infinity, and one NaN of each sign.
+float fp8_to_float(uint8_t bits) {
+  if ((bits & 0x7f) == 0x7f) return NAN;
+  return half_to_float(static_cast<uint16_t>((bits & 0x80) << 8 | (bits & 0x7f) << 7)) * 256;
+}
+
+void Levels::resize(int64_t new_rows, int64_t new_cols, int64_t new_groups) {
+  rows = new_rows;
+  cols = new_cols;
+  groups = new_groups;
+  levels.resize(rows * cols);
+  scales.resize(rows * groups);
+  zeros.resize(rows * groups);
+}
+
 namespace {
 
-using Group = std::array<float, kQuantGroup>;
+constexpr int64_t kHalfChunk = kChunkCols / 2;
+using Chunk = std::array<int8_t, kChunkCols>;
 
-// The loops over a group are free of branches and calls so that they vectorise.
-
-float extreme_of(const Group& group) {
-  int32_t size = 0;  // Compared as integers, so that a NaN wins.
-  int32_t highest = 0;
-  for (const float weight : group) {
-    size = std::max(size, std::bit_cast<int32_t>(weight) & INT32_MAX);
-    highest = std::max(highest, std::bit_cast<int32_t>(weight));
+void pack_levels(Quantization element, const int8_t* levels, int64_t cols, uint8_t* values) {
+  if (element != Quantization::Int4) {
+    std::memcpy(values, levels, cols);
+    std::fill(values + cols, values + chunk_count(cols) * kChunkCols, 0);
+    return;
   }
-  return highest == size ? std::bit_cast<float>(size) : -std::bit_cast<float>(size);
-}
-
-using Levels = std::array<int32_t, kQuantGroup>;
-
-Levels levels_of(const Group& group, float scale, int32_t lowest, int32_t highest) {
-  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest whole number in the sum's low bits.
-  const float inverse = scale == 0 ? 0 : 1 / scale;
-  Levels levels;
-  for (int64_t j = 0; j < kQuantGroup; ++j) {
-    const auto level = static_cast<int32_t>(std::bit_cast<uint32_t>(group[j] * inverse + kRounder) -
-                                            std::bit_cast<uint32_t>(kRounder));
-    levels[j] = std::clamp(level, lowest, highest);
-  }
-  return levels;
-}
-
-// int4 has one more level below zero than above it, and a signed scale gives that level to the extreme. Finer
-// or coarser steps often fit the other weights better, so a few are tried, each refitted by least squares.
-float int4_scale(const Group& group, float extreme) {
-  float best_scale = extreme / -8;
-  float best_fit = 0;
-  for (const float steps : {8.0F, 7.0F, 7.5F, 8.4F, 8.8F}) {
-    const Levels levels = levels_of(group, extreme / -steps, -8, 7);
-    std::array<float, 4> products{};
-    std::array<float, 4> squares{};
-#pragma GCC unroll 8
-    for (int64_t j = 0; j < kQuantGroup; j += 4) {
-      for (int lane = 0; lane < 4; ++lane) {
-        const auto level = static_cast<float>(levels[j + lane]);
-        products[lane] += level * group[j + lane];
-        squares[lane] += level * level;
-      }
+  for (int64_t first = 0; first < cols; first += kChunkCols, values += kHalfChunk) {
+    Chunk chunk{};
+    if (cols - first >= kChunkCols) {
+      std::memcpy(chunk.data(), levels + first, kChunkCols);
+    } else {
+      std::memcpy(chunk.data(), levels + first, cols - first);
     }
-    const float product = (products[0] + products[1]) + (products[2] + products[3]);
-    const float scale = product / ((squares[0] + squares[1]) + (squares[2] + squares[3]));
-    const float fit = scale * product;  // The group's sum of squares, less the squared error.
-    if (fit > best_fit) {
-      best_fit = fit;
-      best_scale = scale;
-    }
+    for (int64_t j = 0; j < kHalfChunk; ++j)
+      values[j] = static_cast<uint8_t>((chunk[j] + 8) | (chunk[j + kHalfChunk] + 8) << 4);
   }
-  return best_scale;
 }
 
 }  // namespace
 
-void quantize_row(Quantization q, const float* row, int64_t cols, uint8_t* values, uint16_t* scales) {
-  const bool int8 = q == Quantization::Int8;
-  for (int64_t g = 0; g < group_count(cols); ++g, values += group_bytes(q)) {
-    Group group{};
-    std::copy_n(row + g * kQuantGroup, std::min(kQuantGroup, cols - g * kQuantGroup), group.begin());
-    const float extreme = extreme_of(group);
-    scales[g] = float_to_half(int8 ? std::abs(extreme) / 127 : int4_scale(group, extreme));
-    const Levels levels = levels_of(group, half_to_float(scales[g]), int8 ? -127 : -8, int8 ? 127 : 7);
-    if (int8) {
-      for (int64_t j = 0; j < kQuantGroup; ++j) values[j] = static_cast<uint8_t>(levels[j]);
-    } else {
-      for (int64_t j = 0; j < 16; ++j)
-        values[j] = static_cast<uint8_t>((levels[j] + 8) | (levels[j + 16] + 8) << 4);
-    }
+void PackedLevels::pack(const QuantFormat& format, const Levels& from) {
+  const int64_t row_bytes = format.value_bytes(from.cols);
+  values.resize(from.rows * row_bytes);
+  for (int64_t row = 0; row < from.rows; ++row)
+    pack_levels(format.element, &from.levels[row * from.cols], from.cols, &values[row * row_bytes]);
+  scales.resize(from.scales.size() * size_of(format.scale_type));
+  convert(from.scales.data(), DType::F32, scales.data(), format.scale_type, std::ssize(from.scales));
+  zeros.resize(format.zero_points ? from.zeros.size() : 0);
+  const float units = 1 / format.zero_unit();
+  bool exact = true;
+  for (size_t i = 0; i < zeros.size(); ++i) {
+    zeros[i] = static_cast<int8_t>(from.zeros[i] * units);
+    exact &= static_cast<float>(zeros[i]) == from.zeros[i] * units;
   }
+  if (!exact) fail("internal error: {} cannot hold the zero points that it is given", describe(format));
 }
 
-void dequantize_row(Quantization q, const uint8_t* values, const uint16_t* scales, int64_t cols, float* row) {
-  for (int64_t column = 0; column < cols; ++column) {
-    const int64_t g = column / kQuantGroup;
-    const int64_t j = column % kQuantGroup;
-    const uint8_t* group = values + g * group_bytes(q);
-    const int level =
-        q == Quantization::Int8 ? static_cast<int8_t>(group[j]) : ((group[j % 16] >> (j / 16 * 4)) & 15) - 8;
-    row[column] = static_cast<float>(level) * half_to_float(scales[g]);
+void unpack_levels(Quantization element, const uint8_t* values, int64_t cols, int8_t* levels) {
+  if (element != Quantization::Int4) {
+    std::memcpy(levels, values, cols);
+    return;
+  }
+  for (int64_t first = 0; first < cols; first += kChunkCols, values += kHalfChunk) {
+    Chunk chunk;
+    for (int64_t j = 0; j < kHalfChunk; ++j) {
+      chunk[j] = static_cast<int8_t>((values[j] & 15) - 8);
+      chunk[j + kHalfChunk] = static_cast<int8_t>((values[j] >> 4) - 8);
+    }
+    if (cols - first >= kChunkCols) {
+      std::memcpy(levels + first, chunk.data(), kChunkCols);
+    } else {
+      std::memcpy(levels + first, chunk.data(), cols - first);
+    }
   }
 }
 

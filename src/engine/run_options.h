@@ -22,6 +22,7 @@ constexpr const char* name_of(KvType type) { return kKvTypeNames[static_cast<int
 struct RunOptions {
   std::string model;     // A folder or a hub name. Unused if `preset` is set.
   std::string revision;  // Of a hub model; empty for main.
+  std::string lora;      // An adapter, as a folder or a hub name; empty for none.
   std::string preset;
   int64_t preset_layers = 0;
   std::optional<JsonObject> fallback_config;  // As in OpenOptions.

@@ -43,7 +43,7 @@ JobIdentity identify_job(Session& session, const JobOptions& job, const std::opt
       {"--device", backend.info().name},
       {"--dtype", std::string(name_of(backend.info().dtype))},
       {"--kv-dtype", name_of(backend.info().kv_type)},
-      {"--quantize", std::string(name_of(session.memory_plan().layout.quantization))},
+      {"--quantize", session.info().quantization_under(session.options().quantization)},
       {"--deterministic", backend.info().batch_invariant ? "true" : "false"},
       {"the number of tensor ranks", std::to_string(session.layout().sizes().tensor)},
       {"--seed", "0"},

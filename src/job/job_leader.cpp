@@ -66,7 +66,7 @@ JobSetting setting_of(Session& session, const JobOptions& job) {
           .device = device.description,
           .dtype = std::string(name_of(device.dtype)),
           .kv_dtype = name_of(device.kv_type),
-          .quantization = std::string(name_of(session.memory_plan().layout.quantization)),
+          .quantization = session.info().quantization_under(session.options().quantization),
           .layout = session.layout().sizes(),
           .shard = job.shard ? job.shard->text() : "",
           .device_memory_bytes = device.capabilities.own_memory ? session.memory_plan().total_bytes() : 0};

@@ -9,8 +9,8 @@
 namespace lockstep {
 namespace {
 
-// The CPU back end stands in for sizes: its weights and cache take what a GPU's do, to within padding. It has
-// no fp8, so int8 stands in for such weights, and fp16 for such a cache, at twice its size.
+// The CPU back end stands in for sizes: its weights and cache take what a GPU's do, to within padding. It
+// cannot round to fp8, so int8 stands in for such weights, and fp16 for such a cache, at twice its size.
 struct StandIn {
   StandIn(const RunOptions& asked, DType native_dtype)
       : options(asked),
@@ -60,7 +60,8 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
   }
   for (const MatrixShape& shape : plan.needs.layer_gemms) {
     costs.weight_bytes += memory.packed_bytes(shape);
-    costs.flops_per_token += (stand_in.fp8_weights ? 1.0 : 2.0) * shape.rows * shape.cols;
+    costs.flops_per_token +=
+        (stand_in.fp8_weights || shape.format == kFp8ByRow ? 1.0 : 2.0) * shape.rows * shape.cols;
   }
   if (layout.stage + 1 == layout.stages) {
     costs.head_bytes = memory.packed_bytes(plan.needs.head_gemm);

@@ -34,13 +34,12 @@ void OpProfiler::measure(const std::string& name, double bytes, double flops,
 
 // Leaves out the padding of a back end's packed layout, since reading that is avoidable work.
 double OpProfiler::weight_bytes(const MatrixShape& shape) const {
-  const Quantization q = shape.quantization;
-  if (is_grouped(q)) return shape.rows * group_count(shape.cols) * (group_bytes(q) + sizeof(uint16_t));
-  return shape.rows * shape.cols * (q == Quantization::Fp8 ? 1 : size_of(backend_.info().dtype));
+  return shape.rows * (shape.format.is_quantized() ? shape.format.row_bytes(shape.cols)
+                                                   : shape.cols * size_of(backend_.info().dtype));
 }
 
 void OpProfiler::embed(const Step& step, const EmbedArgs& args) {
-  measure("embed", weight_bytes({step.rows, args.table.shape.cols, args.table.shape.quantization}), 0,
+  measure("embed", weight_bytes({step.rows, args.table.shape.cols, args.table.shape.format}), 0,
           [&] { backend_.ops().embed(step, args); });
 }
 

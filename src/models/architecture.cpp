@@ -45,7 +45,7 @@ void check_rank_count(const Architecture& architecture, int ranks) {
 
 std::vector<Weight> list_weights(const Architecture& architecture, const ModelLayout& layout) {
   Builder::Arenas measuring;
-  Builder builder(nullptr, layout, measuring);
+  Builder builder(nullptr, layout, architecture.quantized, measuring);
   const Model declared(builder, architecture.spec);
   return builder.weights();
 }
@@ -54,8 +54,9 @@ std::vector<ListedSource> list_sources(const Architecture& architecture) {
   std::vector<ListedSource> sources;
   std::set<std::string> names;
   for (const Weight& weight : list_weights(architecture, {})) {
-    for (const auto& [source, block] : weight.segments) {
-      if (!source.absent() && names.insert(source.name()).second) sources.push_back({source, !weight.floats});
+    for (const Segment& segment : weight.segments) {
+      if (!segment.source.absent() && names.insert(segment.source.name()).second)
+        sources.push_back({segment.source, weight.floats ? std::nullopt : std::optional(weight.role)});
     }
   }
   return sources;

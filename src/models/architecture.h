@@ -4,10 +4,11 @@
 
 namespace lockstep {
 
-// What a config means, apart from any weights.
+// What a config means, and how the matrices are stored, apart from any values.
 struct Architecture {
   ModelSpec spec;
   ModelInfo info;  // Less what only the tensors tell: the parameter count and the stored types.
+  StoredQuantizations quantized;
 };
 
 bool can_split(const Architecture& architecture, int ranks);
@@ -19,7 +20,7 @@ std::vector<Weight> list_weights(const Architecture& architecture, const ModelLa
 
 struct ListedSource {
   Source source;
-  bool is_matrix = false;  // Or else it is kept in fp32.
+  std::optional<MatrixRole> role;  // Unset for what is kept in fp32.
 };
 // All that a checkpoint must hold for the model, each once.
 std::vector<ListedSource> list_sources(const Architecture& architecture);

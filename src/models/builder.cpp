@@ -2,21 +2,14 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+#include "models/matrix_form.h"
+
 namespace lockstep {
-namespace {
 
-// Errors in the head go straight into the logits, so it never has fewer than 8 bits.
-Quantization quantization_for(MatrixRole role, Quantization asked) {
-  if (role == MatrixRole::Layer) return asked;
-  if (role == MatrixRole::Sensitive) return Quantization::None;
-  if (is_grouped(asked)) return Quantization::Int8;
-  return role == MatrixRole::Head ? asked : Quantization::None;
-}
-
-}  // namespace
-
-Builder::Builder(const Backend* backend, const ModelLayout& layout, Arenas& arenas)
-    : backend_(backend), layout_(layout), arenas_(arenas) {
+Builder::Builder(const Backend* backend, const ModelLayout& layout, const StoredQuantizations& stored,
+                 Arenas& arenas)
+    : backend_(backend), layout_(layout), stored_(stored), arenas_(arenas) {
   needs_.workload.limits = layout.limits;
 }
 
@@ -25,8 +18,14 @@ DType Builder::activation_dtype() const {
 }
 
 PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool may_quantize) {
-  MatrixShape shape = joined_shape(segments, join);
-  shape.quantization = may_quantize ? quantization_for(role, layout_.quantization) : Quantization::None;
+  for (Segment& segment : segments) {
+    choose_quantization(segment, role, may_quantize ? layout_.quantization : Quantization::None, stored_);
+    if (segment.is_rounded_by_device() && backend_ != nullptr && !backend_->info().capabilities.rounds_to_fp8)
+      fail("rounding weights to fp8 needs a GPU; on the CPU, --quantize takes int8 or int4");
+  }
+  Weight& weight = weights_.emplace_back(Weight{.segments = std::move(segments), .join = join, .role = role});
+  choose_form(weight);
+  const MatrixShape& shape = weight.shape;
   if (role == MatrixRole::Head || role == MatrixRole::TiedHead) {
     needs_.head_gemm = shape;
   } else if (role != MatrixRole::Embedding) {
@@ -36,9 +35,33 @@ PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool
   if (role != MatrixRole::Embedding && std::find(gemms.begin(), gemms.end(), shape) == gemms.end()) {
     gemms.push_back(shape);
   }
-  std::byte* data = arenas_.weights.take(backend_ != nullptr ? backend_->memory().packed_bytes(shape) : 0);
-  weights_.push_back({std::move(segments), join, std::nullopt, shape, data});
-  return {data, shape};
+  weight.data = arenas_.weights.take(backend_ != nullptr ? backend_->memory().packed_bytes(shape) : 0);
+  if (!weight.input_order.empty())
+    weight.input_order_data = arenas_.weights.take(shape.cols * sizeof(int32_t));
+  if (!weight.input_scales.empty())
+    weight.input_scales_data = arenas_.weights.take(shape.cols * sizeof(float));
+  return {weight.data, shape, reinterpret_cast<const int32_t*>(weight.input_order_data),
+          reinterpret_cast<const float*>(weight.input_scales_data)};
+}
+
+Segment Builder::as_in_a_layer(Segment segment) const {
+  choose_quantization(segment, MatrixRole::Layer, layout_.quantization, stored_);
+  return segment;
+}
+
+std::vector<Fused> Builder::cut_by_quantization(const Fused& rows) const {
+  std::vector<Fused> runs;
+  for (size_t i = 0; i < rows.weights.size(); ++i) {
+    if (i == 0 || !stack_freely(as_in_a_layer(rows.weights[i - 1]), as_in_a_layer(rows.weights[i])))
+      runs.emplace_back();
+    runs.back().weights.push_back(rows.weights[i]);
+    runs.back().biases.push_back(rows.biases[i]);
+  }
+  return runs;
+}
+
+int64_t Builder::input_group(const Source& source) const {
+  return std::max(kChunkCols, as_in_a_layer(whole(source)).quantization.format.group);
 }
 
 const float* Builder::floats(Segments segments, const FloatForm& form) {

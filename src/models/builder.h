@@ -10,15 +10,6 @@
 
 namespace lockstep {
 
-// Which of a model's matrices a quantization applies to, and in what form.
-enum class MatrixRole {
-  Layer,      // Gets the quantization that was asked for.
-  Sensitive,  // Small, and never quantized.
-  Embedding,
-  TiedHead,  // Also the embedding.
-  Head,
-};
-
 // A model's constructor asks a Builder for all its weights and buffers. The same constructor thus lists the
 // weights (with no back end), sizes the memory plan (with measuring arenas) and takes the memory.
 class Builder {
@@ -36,7 +27,8 @@ class Builder {
     std::byte* data = nullptr;
   };
 
-  Builder(const Backend* backend, const ModelLayout& layout, Arenas& arenas);
+  Builder(const Backend* backend, const ModelLayout& layout, const StoredQuantizations& stored,
+          Arenas& arenas);
 
   const ModelLayout& layout() const { return layout_; }
   int ranks() const { return layout_.ranks; }
@@ -47,6 +39,10 @@ class Builder {
 
   PackedMatrix matrix(Segments segments, Join join = Join::Stack, MatrixRole role = MatrixRole::Layer,
                       bool may_quantize = true);
+  // Cuts rows where their quantization changes, into runs that each make one matrix.
+  std::vector<Fused> cut_by_quantization(const Fused& rows) const;
+  // Of a layer's matrix. A rank's share of its inputs takes the least room if it is a multiple of this.
+  int64_t input_group(const Source& source) const;
   // Null if every segment is absent.
   const float* floats(Segments segments, const FloatForm& form = {});
   // Layers that ask for the same one share it. Null if it would be empty.
@@ -64,17 +60,24 @@ class Builder {
   CacheShare reserve_pages(CacheKind kind, int64_t kv_heads, int64_t head_dim);
   CacheShare reserve_state(int64_t bytes) { return reserve(CacheKind::Slots, bytes); }
 
+  // A Builder that measures the whole of each layer, so that all ranks learn the same from it.
+  Builder unsplit(Arenas& measuring) const {
+    return {nullptr, {.quantization = layout_.quantization}, stored_, measuring};
+  }
+
   const std::vector<Weight>& weights() const { return weights_; }
   const std::vector<PositionTable>& position_tables() const { return position_tables_; }
   // Of all that has been asked for so far.
   ModelNeeds needs() const;
 
  private:
+  Segment as_in_a_layer(Segment segment) const;
   Matrix scratch(Arena& arena, const std::string& name, DType dtype, int64_t cols);
   CacheShare reserve(CacheKind kind, int64_t bytes);
 
   const Backend* backend_;
   ModelLayout layout_;
+  const StoredQuantizations& stored_;
   Arenas& arenas_;
   std::vector<Weight> weights_;
   std::vector<PositionTable> position_tables_;

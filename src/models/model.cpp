@@ -7,11 +7,31 @@
 namespace lockstep {
 namespace {
 
+// A parallel layer has one.
+std::vector<const BlockSpec*> blocks_of(const LayerSpec& layer) {
+  std::vector<const BlockSpec*> blocks;
+  if (layer.mixer) blocks.push_back(&*layer.mixer);
+  if (layer.feed_forward && !layer.parallel) blocks.push_back(&*layer.feed_forward);
+  return blocks;
+}
+
 std::unique_ptr<LayerBlock> build_block(Builder& builder, const LayerSpec& layer, const BlockSpec& spec) {
   if (!layer.parallel) return std::visit([&](const auto& kind) { return kind.build(builder); }, spec.block);
   const BlockSpec& mlp = layer.feed_forward.value();
   return build_parallel(builder, std::get<AttentionSpec>(spec.block), mlp.norm_before,
                         std::get<MlpSpec>(mlp.block));
+}
+
+// Layers of one kind still call different kernels if a checkpoint quantizes them differently.
+std::string kind_as_stored(const Builder& builder, const LayerSpec& layer) {
+  Builder::Arenas measuring;
+  Builder probe = builder.unsplit(measuring);
+  for (const BlockSpec* block : blocks_of(layer))
+    probe.matrix(build_block(probe, layer, *block)->output_projection().weights, Join::SideBySide);
+  std::string kind = kind_of(layer);
+  for (const Weight& weight : probe.weights())
+    kind += "; " + describe(weight.shape.format) + (weight.input_order.empty() ? "" : ", ordered");
+  return kind;
 }
 
 }  // namespace
@@ -21,7 +41,7 @@ Model::Model(Builder& builder, const ModelSpec& spec) : stream_(builder, spec) {
   const Range own = split_evenly(std::ssize(spec.layers), layout.stages, layout.stage);
   std::set<std::string> kinds;
   for (int index = own.begin; index < own.end; ++index) {
-    if (layout.stand_in && !kinds.insert(kind_of(spec.layers[index])).second) continue;
+    if (layout.stand_in && !kinds.insert(kind_as_stored(builder, spec.layers[index])).second) continue;
     layers_.push_back(declare_layer(builder, spec.layers[index], index));
   }
   // In a stand-in the last layer speaks for all of its kind, so it must meet the largest steps.
@@ -33,9 +53,7 @@ Model::Model(Builder& builder, const ModelSpec& spec) : stream_(builder, spec) {
 }
 
 Model::Layer Model::declare_layer(Builder& builder, const LayerSpec& spec, int index) {
-  std::vector<const BlockSpec*> blocks;
-  if (spec.mixer) blocks.push_back(&*spec.mixer);
-  if (spec.feed_forward && !spec.parallel) blocks.push_back(&*spec.feed_forward);
+  const std::vector<const BlockSpec*> blocks = blocks_of(spec);
   Layer layer{index, std::vector<Sublayer>(blocks.size())};
   for (size_t i = 0; i < blocks.size(); ++i) {
     layer.sublayers[i].edges.before = Norm::of(builder, blocks[i]->norm_before);

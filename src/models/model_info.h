@@ -22,19 +22,23 @@ struct ModelInfo {
   std::optional<int32_t> start_token;
   std::vector<int32_t> end_tokens;
   DType stored_dtype = DType::F32;
-  Quantization stored_quantization = Quantization::None;
+  std::string stored_quantization = "none";  // As in Checkpoint.
   bool overflows_fp16 = false;
 
   bool has_attention() const { return caches[CacheKind::Pages] || caches[CacheKind::Window]; }
   // What a back end goes by where no type is asked for.
   DType native_dtype() const { return overflows_fp16 ? DType::BF16 : stored_dtype; }
+  // For people and for records.
+  std::string quantization_under(Quantization asked) const {
+    return asked == Quantization::None ? stored_quantization : std::string(name_of(asked));
+  }
 };
 
 // One rank's part in a run.
 struct ModelLayout {
   int rank = 0;
   int ranks = 1;
-  Quantization quantization = Quantization::None;
+  Quantization quantization = Quantization::None;  // None leaves the weights as they are stored.
   StepLimits limits;
   // A pipeline stage holds the layers split_evenly(layers, stages, stage), of which there is at least one.
   // Only the first embeds, and only the last has the head and logits.

@@ -1,5 +1,7 @@
 #include "models/weights.h"
 
+#include "checkpoint/views.h"
+
 namespace lockstep {
 
 int64_t Source::rows() const { return part.name.empty() ? shape[transposed ? 1 : 0] : part.rows; }
@@ -9,6 +11,16 @@ int64_t Source::cols() const {
   int64_t cols = 1;
   for (size_t axis = 1; axis < shape.size(); ++axis) cols *= shape[axis];
   return cols;
+}
+
+TensorPtr rows_of_part(const TensorPtr& tensor, const Source::Part& part) {
+  if (part.name.empty()) return tensor;
+  std::vector<TensorPtr> runs;
+  for (int64_t run = 0; run < part.rows / part.run; ++run) {
+    const int64_t first = part.first + run * part.period;
+    runs.push_back(sliced(tensor, Axis::Rows, {first, first + part.run}));
+  }
+  return joined(runs, Axis::Rows);
 }
 
 Affine Affine::of(const std::string& module, const Shape& shape, bool has_bias) {

@@ -10,6 +10,19 @@
 // initialisation all work from these declarations.
 namespace lockstep {
 
+// How --quantize int4 treats a matrix. An error in a weight counts by the size of the input that it meets,
+// and other matrices, named here by Source::name(), hint at those sizes.
+struct Int4Rule {
+  bool keeps_8_bits = false;
+  // It reads the same inputs as this matrix, which training has given small columns for the large inputs.
+  std::string reads_like;
+  // Input i is made from row i of these, and so grows with the product of those rows' lengths.
+  std::vector<std::string> fed_by;
+  // Optional: the norm before those, whose weight plus `norm_offset` scales their columns.
+  std::string norm;
+  float norm_offset = 0;
+};
+
 // A vector, or a matrix [outputs, inputs], over all ranks, and where Hugging Face stores it. One with no
 // `tensor` is a bias that the model lacks, and counts as zeros.
 struct Source {
@@ -30,12 +43,16 @@ struct Source {
   // The model uses (stored value + offset) * factor. For fp32 weights only; shards keep the stored value.
   float offset = 0;
   float factor = 1;
+  Int4Rule int4;
 
   bool absent() const { return tensor.empty(); }
   std::string name() const { return part.name.empty() ? tensor : tensor + ":" + part.name; }
   int64_t rows() const;
   int64_t cols() const;
 };
+
+// The rows of a fused tensor that make this part of it; all of them, if the part has no name.
+TensorPtr rows_of_part(const TensorPtr& tensor, const Source::Part& part);
 
 // A weight with its bias: a linear layer, a convolution or a norm.
 struct Affine {
@@ -53,6 +70,11 @@ struct Affine {
 struct Segment {
   Source source;
   Block block;
+  // The Builder sets these two. The first is the source's own, or else what it is rounded to on loading.
+  StoredQuantization quantization;
+  bool is_rounded = false;
+
+  bool is_rounded_by_device() const { return is_rounded && quantization.format == kFp8ByRow; }
 };
 using Segments = std::vector<Segment>;
 
@@ -93,6 +115,18 @@ struct FloatForm {
 };
 inline constexpr FloatForm kScaleForm{.random_center = 1};
 
+// Which of a model's matrices --quantize applies to, and in what form.
+enum class MatrixRole {
+  Layer,
+  Sensitive,  // Small, and always held unquantized.
+  Embedding,
+  TiedHead,  // Also the embedding.
+  Head,
+};
+
+// By Source::name(), for the matrices that a checkpoint holds quantized.
+using StoredQuantizations = std::map<std::string, StoredQuantization>;
+
 // One buffer of one rank: a packed matrix, or dense fp32 values.
 struct Weight {
   Segments segments;
@@ -100,6 +134,12 @@ struct Weight {
   std::optional<FloatForm> floats;
   MatrixShape shape;          // Of the joined segments.
   std::byte* data = nullptr;  // On the device; null while only planning.
+  MatrixRole role = MatrixRole::Layer;
+  // As in PackedMatrix, or empty; and their places on the device. With an order, `shape` counts its columns.
+  std::vector<int32_t> input_order;
+  std::vector<float> input_scales;
+  std::byte* input_order_data = nullptr;
+  std::byte* input_scales_data = nullptr;
 };
 
 MatrixShape joined_shape(const Segments& segments, Join join);

@@ -94,8 +94,6 @@ TEST(CpuOptions, KeepElevenBitsInTheCacheUnlessTheModelOrItsFlagSaysBf16) {
 TEST(CpuOptions, RefuseWhatOnlyAGpuHas) {
   EXPECT_THAT([] { make_cpu_backend({.kv_type = KvType::Fp8}); },
               ThrowsMessage<Error>(HasSubstr("--kv-dtype")));
-  EXPECT_THAT([] { make_cpu_backend({})->memory().packed_bytes({8, 8, Quantization::Fp8}); },
-              ThrowsMessage<Error>(HasSubstr("--quantize")));
   EXPECT_THAT([] { make_cpu_backend({.threads = 0}); }, ThrowsMessage<Error>(HasSubstr("at least 1 thread")));
 }
 
@@ -139,7 +137,10 @@ LOCKSTEP_OP_SUITE(CpuSchedule, cpu_targets({DType::F32, DType::BF16}));
 
 // Large enough for several row blocks, and for several blocks in a panel.
 TEST_P(CpuSchedule, ChangesNoBitOfAGemm) {
-  const Quantization quantization = target.dtype == DType::F32 ? Quantization::None : Quantization::Int4;
+  // Blocks begin within these groups.
+  const QuantFormat quantization = target.dtype == DType::F32
+                                       ? QuantFormat{Quantization::Fp8, 160}
+                                       : QuantFormat{Quantization::Int4, 160, DType::F16, true};
   for (const auto& [rows, spec] :
        {std::pair{270, LinearSpec{35, 90, quantization, true, Activation::GeluTanh}},
         {17, LinearSpec{35, 4500, quantization}},
@@ -149,7 +150,7 @@ TEST_P(CpuSchedule, ChangesNoBitOfAGemm) {
     const Outcome expected = solve(alone, problem, {one_by_one({rows})});
     ASSERT_EQ(expected.faults, "");
     for (const cpu::GemmPlan& plan : cpu::gemm_plans()) {
-      const GemmKey key = {row_bucket(rows), {spec.outputs, spec.inputs, spec.quantization}};
+      const GemmKey key = {row_bucket(rows), {spec.outputs, spec.inputs, spec.format}};
       Rig rig(target, {.threads = 3});
       rig->tuner().gemm_table().set(key, std::string(plan.name));
       EXPECT_EQ(difference(solve(rig, problem, {all_at_once({rows})}), expected), "") << plan.name;
@@ -178,7 +179,8 @@ TEST_P(CpuSchedule, ChangesNoBitOfAnyOpWithTheThreadCount) {
 LOCKSTEP_OP_SUITE(CpuNonFinite, cpu_targets({DType::F16, DType::BF16}));
 
 TEST_P(CpuNonFinite, InputSpoilsItsOwnRowOfAGemmAndNoOther) {
-  for (const Quantization quantization : {Quantization::None, Quantization::Int8, Quantization::Int4}) {
+  for (const QuantFormat& quantization :
+       {QuantFormat{}, {Quantization::Int8}, {Quantization::Int4}, kFp8ByRow}) {
     for (const double poison : {double{NAN}, double{INFINITY}}) {
       for (const Activation activation :
            {Activation::None, Activation::GeluTanh, Activation::GeluErf, Activation::Silu}) {

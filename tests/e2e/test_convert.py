@@ -56,10 +56,23 @@ def test_version_1_sample_still_loads():
     assert_matches("falcon-mamba", model="shards-v1")
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_version_1_int4_keeps_its_weights_when_converted_again(tmp_path, ranks):
+    convert("shards-v1-int4", tmp_path, ranks, "--quantize", "int4")
+    requests = requests_for("gpt-neox")
+    assert generate(tmp_path, requests) == generate("shards-v1-int4", requests)
+
+
+@pytest.mark.parametrize("fixture", ["awq-neox", "gptq-gptj"])
+def test_version_2_samples_still_load(fixture):
+    requests = requests_for(f"quantized/{fixture}")
+    assert generate(f"shards-v2/{fixture}", requests) == generate(f"quantized/{fixture}", requests)
+
+
 def test_newer_version_is_refused(tmp_path):
     model = copy_of("shards-v1", tmp_path)
-    edit_json(model / "lockstep.json", version=2)
-    assert "version is 2" in refusal(model)
+    edit_json(model / "lockstep.json", version=3)
+    assert "version is 3" in refusal(model)
 
 
 def test_shard_from_another_conversion_is_refused(tmp_path):

@@ -87,8 +87,7 @@ def test_int8_stays_close(fixture, device):
     assert mean_error(fixture, "--quantize", "int8", dtype="fp16", device=device) < 2**-4
 
 
-# In falcon's fused output product, the MLP's inputs begin within a group, and so are rounded twice.
-@pytest.mark.parametrize("fixture", [name for name in DENSE_VARIANTS if name != "falcon"])
+@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
 def test_quantized_shards_give_what_quantizing_on_loading_does(tmp_path, fixture):
     convert(fixture, tmp_path, 1, "--quantize", "int4")
     requests = requests_for(fixture)

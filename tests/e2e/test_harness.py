@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from chat_models import EOS, ids_of, make_tokenizer, template, user, write_model
+from checkpoint_files import edit_json
 from harness import BUILD, ENVIRONMENT, FIXTURES, ROOT, expected, generate, run
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
@@ -70,6 +71,19 @@ def test_shards_score_as_their_source_does(source, shards):
         ("generate_until", requests((long_text, {"max_gen_toks": 9}))),
     ]:
         assert getattr(second, method)(arguments) == getattr(first, method)(arguments)
+
+
+def test_an_adapter_scores_alike_however_it_is_named(source, tmp_path):
+    adapter = shutil.copytree(FIXTURES / "adapters/gpt2", tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(source))
+    asked = requests(("The", "_rank"))
+    by_peft, by_itself = model_of(source, peft=str(adapter)), model_of(adapter)
+    assert by_itself.max_length == POSITIONS
+    assert (
+        by_peft.loglikelihood(asked)
+        == by_itself.loglikelihood(asked)
+        != model_of(source).loglikelihood(asked)
+    )
 
 
 def test_scores_are_transformers_and_fill_the_cache_as_they_come(source, tmp_path):

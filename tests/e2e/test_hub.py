@@ -19,6 +19,8 @@ BRANCHES = {
     "tiny/pickled": {"main": "llama3-bin"},
     "tiny/model": {"main": "gptj", "old": "gpt2"},
     "ownerless": {"main": "gpt2"},
+    "tiny/adapter": {"main": "adapters/llama"},
+    "llama-head48": {"main": "llama-head48"},  # The base that it names.
 }
 
 
@@ -129,6 +131,11 @@ def test_planning_and_a_dry_run_fetch_no_weights_and_a_summary_names_the_commit(
     assert_runs("tiny/model", "gpt2", online, "--revision", "old", "--summary", tmp_path / "s.json")
     summary = json.loads((tmp_path / "s.json").read_text())
     assert (summary["model"], summary["revision"]) == ("tiny/model", commit_of("gpt2"))
+
+
+def test_an_adapter_is_fetched_and_finds_its_base(either_library):
+    assert_runs("tiny/adapter", "adapters/llama", either_library)
+    assert_runs(FIXTURES / "llama-head48", "adapters/llama", either_library, "--lora", "tiny/adapter")
 
 
 def test_a_mirror_need_not_say_why_a_file_is_not_found(hub, either_library):

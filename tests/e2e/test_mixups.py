@@ -86,32 +86,31 @@ def test_siblings_of_one_model_load_however_they_were_made(tmp_path, flags):
     assert generate(tmp_path, request, ranks=2) == generate(tmp_path / "2-gpu", request, ranks=2)
 
 
-@pytest.mark.parametrize(
-    ("sample", "ranks", "source", "tensor", "flags"),
-    [
-        ("shards-v1", 2, "falcon-mamba", "backbone.layers.1.mixer.out_proj.weight", []),
-        (
-            "shards-v1-int4",
-            1,
-            "gpt-neox",
-            "gpt_neox.layers.1.mlp.dense_4h_to_h.weight",
-            ["--quantize", "int4"],
-        ),
-    ],
-)
-def test_shards_that_record_no_source_are_compared_by_weights(tmp_path, sample, ranks, source, tensor, flags):
-    shards = shutil.copytree(FIXTURES / sample, tmp_path / "shards" / f"{ranks}-gpu").parent
-    run(*converting(FIXTURES / source, shards, 4, *flags))
+def test_shards_that_record_no_source_are_compared_by_weights(tmp_path):
+    shards = shutil.copytree(FIXTURES / "shards-v1", tmp_path / "shards" / "2-gpu").parent
+    run(*converting(FIXTURES / "falcon-mamba", shards, 4))
     assert "choices" in generate(shards, [{"prompt": [1]}])[0]
-    other = with_one_weight(source, tmp_path, tensor, lambda value: value + 4)
-    stored = json.loads((FIXTURES / source / "config.json").read_text())["dtype"]
-    flags = [
-        *flags,
-        "--overwrite",
-        "--dtype",
-        {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}[stored],
-    ]
-    assert f"first in {tensor}" in error_of(*converting(other, shards, 4, *flags))
+    tensor = "backbone.layers.1.mixer.out_proj.weight"
+    other = with_one_weight("falcon-mamba", tmp_path, tensor, lambda value: value + 4)
+    assert f"first in {tensor}" in error_of(*converting(other, shards, 4, "--overwrite", "--dtype", "bf16"))
+
+
+def test_quantized_shards_that_record_no_source_are_compared_by_weights(tmp_path):
+    int4, shards = ["--quantize", "int4", "--dtype", "fp16"], tmp_path / "shards"
+    run(*converting(FIXTURES / "gpt-neox", tmp_path / "first", 1, *int4))
+    run(*converting(tmp_path / "first", shards, 1))
+    run(*converting(FIXTURES / "gpt-neox", shards, 4, *int4))
+    assert "choices" in generate(shards, [{"prompt": [1]}])[0]
+    tensor = "gpt_neox.layers.1.mlp.dense_4h_to_h.weight"
+    other = with_one_weight("gpt-neox", tmp_path, tensor, lambda value: value + 4)
+    assert f"first in {tensor}" in error_of(*converting(other, shards, 4, *int4, "--overwrite"))
+
+
+def test_todays_int4_is_no_sibling_of_version_1s(tmp_path):
+    shards = shutil.copytree(FIXTURES / "shards-v1-int4", tmp_path / "1-gpu").parent
+    assert "earlier release" in error_of(*converting(FIXTURES / "gpt-neox", shards, 4, "--quantize", "int4"))
+    run(*converting(shards, shards, 2))
+    assert "choices" in generate(shards, [{"prompt": [1]}])[0]
 
 
 def test_faster_transformers_siblings_are_compared_too(tmp_path):

@@ -328,3 +328,10 @@ lockstep.run_batch({str(GPTJ)!r}, prompts, "out.jsonl", resume=True, device="cpu
     assert resumed == generate(
         "gptj", [{"prompt": prompt, "stop": ["e", "a"]} for prompt in prompts], dtype="auto", status=3
     )
+
+
+def test_a_pipeline_takes_an_adapter():
+    case = expected("adapters/llama")["cases"][2]
+    with pipeline(FIXTURES / "llama-head48", lora=FIXTURES / "adapters/llama", **OPTIONS) as pipe:
+        (result,) = pipe.generate([{"prompt": case["prompt"]}])
+    assert result["choices"][0]["token_ids"] == case["token_ids"]

@@ -1,7 +1,9 @@
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <nlohmann/json.hpp>
 #include <random>
+#include <set>
 
 #include "backend/cpu/cpu_backend.h"
 #include "checkpoint/shards/shards.h"
@@ -112,9 +114,64 @@ TEST_F(Reslicing, AnyBlockOfQuantizedShardsIsWithinOneLevelOfTheOriginal) {
   }
 }
 
+TEST_F(Reslicing, AnyBlockOfAPublishedFormatSurvivesConversion) {
+  for (const fs::path& folder : std::set<fs::path>(fs::directory_iterator(fixture("quantized")), {})) {
+    const StoredModel original = open_stored_model(folder, {});
+    const StoredModel shards =
+        open_stored_model(convert(convert(folder, rank_count_for(original)), rank_count_for(original)), {});
+    for (const auto& [source, tensor] : original.sources) {
+      const Tensor& converted = *shards.sources.at(source);
+      ASSERT_EQ(converted.quantization().format, tensor->quantization().format) << folder << source;
+      const std::vector<float> all = tensor->read_floats(tensor->all());
+      ASSERT_EQ(converted.read_floats(tensor->all()), all) << folder << source;
+      const Block block{range_within(tensor->rows()), range_within(tensor->cols())};
+      std::vector<float> wanted;
+      for (int64_t row = block.rows.begin; row < block.rows.end; ++row)
+        std::copy_n(&all[row * tensor->cols() + block.cols.begin], block.cols.size(),
+                    std::back_inserter(wanted));
+      ASSERT_EQ(tensor->read_floats(block), wanted) << folder << source;
+      ASSERT_EQ(converted.read_floats(block), wanted) << folder << source;
+    }
+  }
+}
+
+// The only exceptions are gates that the fixtures quantize in another way than the `up` beside them.
+TEST(QuantizedCheckpoints, KeepTheirElementsOnEveryRank) {
+  std::set<std::string> changed;
+  for (const fs::path& folder : std::set<fs::path>(fs::directory_iterator(fixture("quantized")), {})) {
+    const StoredModel model = open_stored_model(folder, {});
+    EXPECT_FALSE(model.architecture.quantized.empty()) << folder;
+    for (const int ranks : {1, 2, 4}) {
+      for (const Weight& weight : list_weights(model.architecture, {.rank = ranks - 1, .ranks = ranks})) {
+        const Source& first = weight.segments.front().source;
+        for (const Segment& segment : weight.segments) {
+          if (weight.shape.format.element == segment.quantization.format.element) continue;
+          changed.insert(fmt::format("{} {} {}", folder.filename().string(), first.name(),
+                                     name_of(weight.shape.format.element)));
+        }
+      }
+    }
+  }
+  EXPECT_EQ(changed, (std::set<std::string>{"ct-mixed model.layers.0.mlp.gate_proj.weight int8",
+                                            "ct-w4-asym model.layers.0.mlp.gate_proj.weight none",
+                                            "gptq-desc-act model.layers.1.mlp.gate_proj.weight none"}));
+}
+
+TEST(QuantizedCheckpoints, GiveEachRankWholeGroupsOfAnMlpWithDescAct) {
+  const StoredModel model = open_stored_model(fixture("quantized/gptq-desc-act"), {});
+  int found = 0;
+  for (const Weight& weight : list_weights(model.architecture, {.rank = 1, .ranks = 4})) {
+    if (!weight.segments.front().source.tensor.ends_with("down_proj.weight")) continue;
+    EXPECT_EQ(weight.shape.cols, 256 / 4);
+    EXPECT_TRUE(weight.input_order.empty());
+    ++found;
+  }
+  EXPECT_EQ(found, 2);
+}
+
 TEST(Shards, TheQuantizedSampleOfVersion1StillReads) {
   const StoredModel sample = open_stored_model(fixture("shards-v1-int4"), {});
-  EXPECT_EQ(sample.architecture.info.stored_quantization, Quantization::Int4);
+  EXPECT_EQ(sample.architecture.info.stored_quantization, "int4");
   for (const auto& [source, tensor] : open_stored_model(fixture("gpt-neox"), {}).sources) {
     expect_within_one_level(*sample.sources.at(source), *tensor, tensor->all(), 7);
   }
@@ -162,7 +219,8 @@ TEST(Layers, UseFewProductsAndAllReduces) {
                 {"gemma3-1b", 4, 2}, {"mamba-130m", 3, 2}, {"mamba2-2.7b", 2, 1}};
   for (const auto& [preset, products, all_reduces] : layers) {
     Builder::Arenas measuring;
-    Builder builder(nullptr, {.rank = 1, .ranks = 2}, measuring);
+    const StoredQuantizations none;
+    Builder builder(nullptr, {.rank = 1, .ranks = 2}, none, measuring);
     Model model(builder, read_architecture(preset_config(preset).with("num_hidden_layers", 1)).spec);
     OpCounts counts;
     model.forward(counts, {.rows = 1, .run_count = 1, .outputs = 1}, {});
@@ -174,7 +232,8 @@ TEST(Layers, UseFewProductsAndAllReduces) {
 TEST(Layers, RunTheLastMlpAndTheHeadOnlyOnTheRowsThatAreWanted) {
   const auto rows_of_products = [](const char* preset, int64_t outputs) {
     Builder::Arenas measuring;
-    Builder builder(nullptr, {}, measuring);
+    const StoredQuantizations none;
+    Builder builder(nullptr, {}, none, measuring);
     Model model(builder, read_architecture(preset_config(preset).with("num_hidden_layers", 2)).spec);
     OpCounts counts;
     model.forward(counts, {.rows = 9, .run_count = 2, .outputs = outputs}, {});

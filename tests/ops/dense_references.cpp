@@ -37,8 +37,8 @@ Values uneven_rows(Random& random, int64_t rows, int64_t cols, double bound, DTy
 Values input_rounding(const Values& in) {
   Values errors(in.rows, in.cols);
   for (int64_t r = 0; r < in.rows; ++r) {
-    for (int64_t first = 0; first < in.cols; first += kQuantGroup) {
-      const int64_t end = std::min(in.cols, first + kQuantGroup);
+    for (int64_t first = 0; first < in.cols; first += kChunkCols) {
+      const int64_t end = std::min(in.cols, first + kChunkCols);
       double peak = 0;
       for (int64_t k = first; k < end; ++k) peak = std::max(peak, std::abs(in(r, k)));
       for (int64_t k = first; k < end; ++k) errors(r, k) = peak / 254;
@@ -57,16 +57,32 @@ double truncation_drift(int64_t count, double dot, double norm) {
   return static_cast<double>(ceil_div(count, 4)) * 0x1p-23 * (std::abs(dot) + 2 * norm);
 }
 
+// Shuffles the inputs among the weights' columns, and returns them as those columns meet them.
+Values order_inputs(Random& random, const Values& in, bool scaled, Weights& weights) {
+  const int64_t cols = weights.shape.cols;
+  weights.input_order = random.permutation(cols);
+  if (scaled) weights.input_scales = random.values(1, cols, 0.3, 2);
+  Values ordered(in.rows, cols);
+  for (int64_t k = 0; k < cols; ++k) {
+    int32_t& input = weights.input_order[k];
+    if (input >= in.cols) input = -1;
+    for (int64_t r = 0; r < in.rows && input >= 0; ++r)
+      ordered(r, k) = in(r, input) * (scaled ? weights.input_scales(0, k) : 1);
+  }
+  return ordered;
+}
+
 // Adds in * weight^T to the first columns of `sum`, as one rank would that stores its product in `stored`.
 void add_product(const Values& in, const Weights& weights, const Target& target, DType stored,
                  Expected& sum) {
-  // Dequantized weights may be rounded to the dtype; FP8 rounds both factors.
-  const Quantization quantization = weights.shape.quantization;
-  const double factor_roundoff = quantization == Quantization::Fp8          ? kFp8Roundoff
-                                 : is_grouped(quantization) && target.gpu() ? roundoff(target.dtype)
-                                                                            : 0;
-  const Values errors =
-      is_grouped(quantization) && !target.gpu() ? input_rounding(in) : Values(in.rows, in.cols);
+  // On a GPU, widened weights may be rounded to the dtype, as are scaled inputs; FP8 rounds both factors.
+  const QuantFormat& format = weights.shape.format;
+  const double roundings = weights.input_scales.data.empty() ? 1 : 2;
+  const double factor_roundoff = !target.gpu() || !format.is_quantized() ? 0
+                                 : format == kFp8ByRow                   ? kFp8Roundoff
+                                                                         : roundings * roundoff(target.dtype);
+  const bool rounds_inputs = !target.gpu() && format.is_quantized() && format.element != Quantization::Fp8;
+  const Values errors = rounds_inputs ? input_rounding(in) : Values(in.rows, in.cols);
   for (int64_t r = 0; r < in.rows; ++r) {
     for (int64_t n = 0; n < weights.shape.rows; ++n) {
       double dot = 0;
@@ -119,13 +135,13 @@ Expected finish_linear(const Expected& product, const Values& bias, const Linear
 Problem embed_problem(const Target& target, const Lengths& lengths, const EmbedSpec& spec) {
   Random random(spec.vocab);
   const Values table = random.values(spec.vocab, spec.width, -2, 2, target.dtype);
-  const Weights whole(table, target.dtype, spec.quantization);
+  const Weights whole(table, target.dtype, spec.format);
   const Range mine = split_evenly(spec.vocab, spec.share.ranks, spec.share.rank);
-  const Weights part(table.row_range(mine.begin, mine.size()), target.dtype, spec.quantization);
+  const Weights part(table.row_range(mine.begin, mine.size()), target.dtype, spec.format);
 
   Problem problem{.lengths = lengths, .workload = {.vocab = spec.vocab, .gemms = {part.shape}}};
   Expected out(total(lengths), spec.width);
-  const double rounding = is_grouped(spec.quantization) ? roundoff(target.activations()) : 0;
+  const double rounding = spec.format.is_quantized() ? roundoff(target.activations()) : 0;
   for (int64_t r = 0; r < out.value.rows; ++r) {
     // The first rows take the two ends of each rank's share.
     const Range edges = split_evenly(spec.vocab, spec.share.ranks, r / 2);
@@ -156,10 +172,12 @@ Problem linear_problem(const Target& target, const Lengths& lengths, const Linea
   Weights weights;
   for (int rank = 0; rank < spec.share.ranks; ++rank) {
     const Values its_in = uneven_rows(random, rows, spec.inputs, 2, target.dtype);
-    const Weights its_weights(
-        uneven_rows(random, spec.outputs, spec.inputs, 2 / std::sqrt(spec.inputs), target.dtype),
-        target.dtype, spec.quantization);
-    add_product(its_in, its_weights, target, out_dtype, product);
+    Weights its_weights(uneven_rows(random, spec.outputs, std::max(spec.inputs, spec.ordered_cols),
+                                    2 / std::sqrt(spec.inputs), target.dtype),
+                        target.dtype, spec.format, spec.device_rounds);
+    const Values met =
+        spec.ordered_cols > 0 ? order_inputs(random, its_in, spec.input_scales, its_weights) : its_in;
+    add_product(met, its_weights, target, out_dtype, product);
     for (int64_t r = 0; spec.reduce && r < rows; ++r) {
       const auto rider = static_cast<double>(random.below(16));  // Sums of these are exact in any dtype.
       product.value(r, spec.outputs) += rider;

@@ -108,20 +108,45 @@ TEST_P(Linear, GatesPairsOfWeightRows) {
 }
 
 TEST_P(Linear, ReadsQuantizedWeights) {
-  for (const Quantization q : {Quantization::Int8, Quantization::Int4, Quantization::Fp8}) {
-    if (!target.supports(q)) continue;
-    SCOPED_TRACE(name_of(q));
-    EXPECT_EQ(linear_faults(target, {272, 128, q}, Layout::Aligned, {1, 2, 8, 17, 70}), "");
-    EXPECT_EQ(linear_faults(target, {.outputs = 16, .inputs = 2080, .quantization = q, .fp32_out = true}),
-              "");
+  for (const QuantFormat& q : quantized_formats()) {
+    SCOPED_TRACE(describe(q));
+    EXPECT_EQ(linear_faults(target, {272, 160, q}, Layout::Aligned, {1, 2, 8, 17, 70}), "");
+    EXPECT_EQ(linear_faults(target, {.outputs = 16, .inputs = 2080, .format = q, .fp32_out = true}), "");
     EXPECT_EQ(linear_faults(target, {21, 87, q, true, Activation::GeluTanh, 5}, Layout::Unaligned), "");
     EXPECT_EQ(linear_faults(target, {44, 20, q, false, Activation::SiluGate}), "");
   }
 }
 
+TEST_P(Linear, OrdersAndScalesItsInputs) {
+  for (const QuantFormat& q : {QuantFormat{Quantization::Int4, 32, DType::F16, true},
+                               {Quantization::Int8, 64},
+                               {Quantization::Fp8, 32}}) {
+    SCOPED_TRACE(describe(q));
+    EXPECT_EQ(linear_faults(target, {.outputs = 40, .inputs = 128, .format = q, .ordered_cols = 128},
+                            Layout::Aligned, {1, 9, 70}),
+              "");
+    EXPECT_EQ(
+        linear_faults(target,
+                      {.outputs = 21, .inputs = 87, .format = q, .ordered_cols = 160, .input_scales = true},
+                      Layout::Unaligned, {2, 70}),
+        "");
+  }
+}
+
+LOCKSTEP_OP_SUITE(GpuLinear, gpu_targets());
+
+TEST_P(GpuLinear, RoundsWeightsToFp8) {
+  EXPECT_EQ(linear_faults(target, {.outputs = 272, .inputs = 128, .format = kFp8ByRow, .device_rounds = true},
+                          Layout::Aligned, {1, 70}),
+            "");
+  EXPECT_EQ(linear_faults(target, {.outputs = 21, .inputs = 87, .format = kFp8ByRow, .device_rounds = true},
+                          Layout::Unaligned),
+            "");
+}
+
 struct MlpForm {
-  Quantization up = Quantization::None;
-  Quantization down = Quantization::None;
+  QuantFormat up;
+  QuantFormat down;
   int32_t rows = 0;
   bool attends = false;
   bool biased_heads = false;
@@ -185,9 +210,8 @@ Values run_mlp(const Target& target, const MlpForm& form, bool fused) {
 }
 
 TEST_P(Linear, AFusedMlpGivesTheBitsOfItsParts) {
-  const Quantization small = target.supports(Quantization::Fp8) ? Quantization::Fp8 : Quantization::None;
-  for (const Quantization up : {Quantization::None, small}) {
-    for (const Quantization down : {Quantization::None, small}) {
+  for (const QuantFormat& up : {QuantFormat{}, kFp8ByRow}) {
+    for (const QuantFormat& down : {QuantFormat{}, kFp8ByRow}) {
       for (const MlpForm& form : {MlpForm{up, down, 3, true},
                                   {up, down, 19, true},
                                   {up, down, 19, true, true},
@@ -195,7 +219,7 @@ TEST_P(Linear, AFusedMlpGivesTheBitsOfItsParts) {
         const Values plain = run_mlp(target, form, false);
         ASSERT_TRUE(std::ranges::all_of(plain.data, [](double value) { return std::isfinite(value); }));
         EXPECT_EQ(difference(run_mlp(target, form, true), plain), "")
-            << name_of(up) << " then " << name_of(down) << ", " << form.rows << " rows, attention "
+            << describe(up) << " then " << describe(down) << ", " << form.rows << " rows, attention "
             << form.attends << ", biased heads " << form.biased_heads;
       }
     }
@@ -209,10 +233,12 @@ TEST_P(Linear, ReducingOnOneRankChangesNothing) {
 LOCKSTEP_OP_SUITE(Embed, all_targets());
 
 TEST_P(Embed, CopiesEachTokensRow) {
-  for (const Quantization q : {Quantization::None, Quantization::Int8}) {
+  std::vector<QuantFormat> formats = quantized_formats();
+  formats.emplace_back();
+  for (const QuantFormat& q : formats) {
     for (const EmbedSpec& spec : {EmbedSpec{300, 64, q}, {37, 87, q}, {5, 1100, q, true}}) {
       EXPECT_EQ(faults(target, embed_problem(target, {9, 1, 20}, spec)), "")
-          << name_of(q) << " " << spec.width;
+          << describe(q) << " " << spec.width;
     }
   }
 }
@@ -419,8 +445,6 @@ TEST(Cpu, RefusesFp8ByName) {
   const auto refuses = [](const char* words) {
     return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
   };
-  EXPECT_THAT([] { make_cpu_backend({})->memory().packed_bytes({32, 32, Quantization::Fp8}); },
-              refuses("fp8 weights need a GPU"));
   EXPECT_THAT([] { make_cpu_backend({.kv_type = KvType::Fp8}); }, refuses("an fp8 cache needs a GPU"));
 }
 

@@ -15,7 +15,7 @@ struct Share {
 struct EmbedSpec {
   int64_t vocab = 0;
   int64_t width = 0;
-  Quantization quantization = Quantization::None;
+  QuantFormat format;
   bool fp32_out = false;
   Share share;
 };
@@ -24,7 +24,7 @@ Problem embed_problem(const Target& target, const Lengths& lengths, const EmbedS
 struct LinearSpec {
   int64_t outputs = 0;
   int64_t inputs = 0;  // On each rank.
-  Quantization quantization = Quantization::None;
+  QuantFormat format;
   bool bias = false;
   Activation activation = Activation::None;
   int64_t activation_from = 0;
@@ -32,6 +32,10 @@ struct LinearSpec {
   bool reduce = false;  // One more column then rides along.
   Share share;
   float cap = 1.5F;
+  int64_t ordered_cols =
+      0;  // If above 0, the weights have this many columns, and the inputs are shuffled among them.
+  bool input_scales = false;
+  bool device_rounds = false;  // As in Weights.
 };
 Problem linear_problem(const Target& target, const Lengths& lengths, const LinearSpec& spec);
 

@@ -1,6 +1,8 @@
 #include "ops/rig.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
 #include "backend/lone_group.h"
 #include "core/error.h"
@@ -13,25 +15,77 @@ constexpr int64_t kFarBytes = int64_t{1} << 32;
 
 int64_t far_stride(int64_t count) { return round_up(kFarBytes / std::max<int64_t>(count - 1, 1) + 1, 256); }
 
+// By the OCP's definition of E4M3, for the bits of a positive number.
+double fp8_value(int bits) {
+  return bits < 8 ? std::ldexp(bits, -9) : std::ldexp(8 + bits % 8, bits / 8 - 10);
+}
+
+// Stores a level near `wanted`, and returns its value.
+double store_level(Quantization element, double wanted, uint8_t* row, int64_t col) {
+  if (element == Quantization::Fp8) {
+    int bits = 0;
+    while (bits < 126 && fp8_value(bits) < std::abs(wanted)) ++bits;
+    row[col] = static_cast<uint8_t>(bits | (wanted < 0 ? 0x80 : 0));
+    return std::copysign(fp8_value(bits), wanted);
+  }
+  const int most = element == Quantization::Int4 ? 8 : 128;
+  const int level = std::clamp(static_cast<int>(std::lround(wanted)), -most, most - 1);
+  if (element == Quantization::Int8) row[col] = static_cast<uint8_t>(level);
+  if (element == Quantization::Int4) row[col / 32 * 16 + col % 16] |= (level + 8) << (col % 32 / 16 * 4);
+  return level;
+}
+
 }  // namespace
 
-Weights::Weights(Values exact, DType dtype, Quantization quantization)
-    : shape{exact.rows, exact.cols, quantization}, values(std::move(exact)) {
-  std::vector<float> singles(values.data.begin(), values.data.end());
-  if (!is_grouped(quantization)) {
+std::vector<QuantFormat> quantized_formats() {
+  using enum Quantization;
+  return {{Int8},
+          {Int4},
+          {Int4, 32, DType::F16, true},
+          {Int4, 128, DType::BF16},
+          {Int4, 96, DType::F32, true},
+          {Int8, 0, DType::BF16, true},
+          {Int8, 64, DType::F32, true},
+          kFp8ByRow,
+          {Fp8, 128, DType::F32},
+          {Fp8, 32, DType::BF16}};
+}
+
+// This follows the description of PackedLevels, and uses none of its code. Scales and zero points differ at
+// random from group to group, and are a little too fine, so that the end levels are common.
+Weights::Weights(Values exact, DType dtype, QuantFormat format, bool device_rounds)
+    : shape{exact.rows, exact.cols, format}, values(std::move(exact)) {
+  if (!format.is_quantized() || device_rounds) {
+    const std::vector<float> singles(values.data.begin(), values.data.end());
     stored.resize(singles.size() * size_of(dtype));
     convert(singles.data(), DType::F32, stored.data(), dtype, std::ssize(singles));
     return;
   }
-  const int64_t groups = group_count(shape.cols);
-  stored.resize(shape.rows * groups * group_bytes(quantization));
-  scales.resize(shape.rows * groups);
+  const bool int4 = format.element == Quantization::Int4;
+  const int64_t row_bytes = round_up(shape.cols, 32) / (int4 ? 2 : 1);
+  const int64_t group = format.group == 0 ? shape.cols : format.group;
+  const double most = int4 ? 8 : format.element == Quantization::Int8 ? 128 : 448;
+  stored.resize(shape.rows * row_bytes);
+  std::vector<float> all_scales;
   for (int64_t r = 0; r < shape.rows; ++r) {
-    uint8_t* levels = &stored[r * groups * group_bytes(quantization)];
-    quantize_row(quantization, &singles[r * shape.cols], shape.cols, levels, &scales[r * groups]);
-    dequantize_row(quantization, levels, &scales[r * groups], shape.cols, &singles[r * shape.cols]);
+    for (int64_t first = 0; first < shape.cols; first += group) {
+      const int64_t end = std::min(shape.cols, first + group);
+      double peak = 0x1p-10;
+      for (int64_t c = first; c < end; ++c) peak = std::max(peak, std::abs(values(r, c)));
+      Random random(std::bit_cast<uint64_t>(values(r, first)));  // So that a row is alike in any matrix.
+      const double scale = round_to(format.scale_type, peak / most * random.uniform(0.5, 1));
+      all_scales.push_back(static_cast<float>(scale));
+      if (format.zero_points) zeros.push_back(static_cast<int8_t>(random.below(256) - 128));
+      const double zero = format.zero_points ? zeros.back() / (int4 ? 16.0 : 1.0) : 0;
+      for (int64_t c = first; c < end; ++c) {
+        const double level =
+            store_level(format.element, values(r, c) / scale + zero, &stored[r * row_bytes], c);
+        values(r, c) = static_cast<float>((level - zero) * scale);
+      }
+    }
   }
-  values.data.assign(singles.begin(), singles.end());
+  scales.resize(all_scales.size() * size_of(format.scale_type));
+  convert(all_scales.data(), DType::F32, scales.data(), format.scale_type, std::ssize(all_scales));
 }
 
 Rig::Rig(const Target& target, BackendOptions options, Group* group) : backend_(target.make(options)) {
@@ -88,14 +142,21 @@ const float* Rig::floats(const Values& values) {
 
 PackedMatrix Rig::pack(const Weights& weights) {
   const int64_t bytes = backend_->memory().packed_bytes(weights.shape);
-  const PackedMatrix packed{allocate_guarded({nullptr, 1, bytes, bytes, 0, bytes}, Memory::Weights),
-                            weights.shape};
+  PackedMatrix packed{allocate_guarded({nullptr, 1, bytes, bytes, 0, bytes}, Memory::Weights), weights.shape};
   const int64_t rows = weights.shape.rows;
   for (int64_t first = 0; first < rows; first += kPackRows) {
-    backend_->memory().pack(packed, {first, std::min(kPackRows, rows - first),
-                                     weights.stored.data() + first * std::ssize(weights.stored) / rows,
-                                     weights.scales.data() + first * std::ssize(weights.scales) / rows});
+    const auto from_first = [&](const auto& all) {
+      return all.empty() ? nullptr : all.data() + first * std::ssize(all) / rows;
+    };
+    backend_->memory().pack(packed, {first, std::min(kPackRows, rows - first), from_first(weights.stored),
+                                     from_first(weights.scales), from_first(weights.zeros)});
   }
+  if (const int64_t order_bytes = 4 * std::ssize(weights.input_order); order_bytes > 0) {
+    std::byte* order = allocate(order_bytes, Memory::Weights);
+    backend_->memory().upload(order, weights.input_order.data(), order_bytes);
+    packed.input_order = reinterpret_cast<const int32_t*>(order);
+  }
+  packed.input_scales = floats(weights.input_scales);
   return packed;
 }
 

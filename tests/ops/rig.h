@@ -14,13 +14,20 @@ enum class Layout {
 // A weight matrix as a back end is given it, and the values that this stands for.
 struct Weights {
   Weights() = default;
-  Weights(Values exact, DType dtype, Quantization quantization = Quantization::None);
+  // With `device_rounds`, the format is kFp8ByRow, and the back end is given the values to round.
+  Weights(Values exact, DType dtype, QuantFormat format = {}, bool device_rounds = false);
 
   MatrixShape shape;
   Values values;
   std::vector<uint8_t> stored;
-  std::vector<uint16_t> scales;
+  std::vector<uint8_t> scales;
+  std::vector<int8_t> zeros;
+  std::vector<int32_t> input_order;  // These two are as in PackedMatrix, or empty.
+  Values input_scales;
 };
+
+// Of each kind that a back end tells apart: every element, type of scale and size of group.
+std::vector<QuantFormat> quantized_formats();
 
 // A back end with the buffers of one test. All that it hands out is full of NaN, surroundings included.
 class Rig {

@@ -14,8 +14,13 @@ NamedProblems one_of_each(const Target& target, const Lengths& lengths) {
   problems.emplace_back("linear",
                         linear_problem(target, lengths, {40, 600, {}, true, Activation::GeluTanh, 8}));
   problems.emplace_back("gate", linear_problem(target, lengths, {36, 87, {}, false, Activation::SiluGate}));
-  for (const Quantization q : {Quantization::Int8, Quantization::Int4})
-    problems.emplace_back(name_of(q), linear_problem(target, lengths, {24, 96, q}));
+  for (const QuantFormat& q :
+       {QuantFormat{Quantization::Int8}, {Quantization::Int4, 64, DType::F16, true}, {Quantization::Fp8, 64}})
+    problems.emplace_back(name_of(q.element), linear_problem(target, lengths, {24, 96, q}));
+  problems.emplace_back(
+      "ordered",
+      linear_problem(target, lengths,
+                     {.outputs = 24, .inputs = 50, .format = {Quantization::Int4}, .ordered_cols = 64}));
   problems.emplace_back("add_norm", add_norm_problem(target, lengths, {.width = 87, .positions = true}));
   problems.emplace_back("group_norm", group_norm_problem(target, lengths, {60, 20}));
   problems.emplace_back("attention 64", attention_problem(target, lengths, {2, 1, 64, 32}));
@@ -119,9 +124,9 @@ TEST_P(Steps, MultiplyRandomWeightsOfTheGivenSize) {
   constexpr int kSize = 64;
   Values identity(kSize, kSize);
   for (int i = 0; i < kSize; ++i) identity(i, i) = 1;
-  for (const Quantization q :
-       {Quantization::None, Quantization::Int8, Quantization::Int4, Quantization::Fp8}) {
-    if (!target.supports(q)) continue;
+  std::vector<QuantFormat> formats = quantized_formats();
+  formats.emplace_back();
+  for (const QuantFormat& q : formats) {
     Rig rig(target);
     const Weights zeros(Values(kSize, kSize), target.dtype, q);
     rig->prepare({.limits = {kSize, 1, 1, 1, kSize, 0}, .vocab = 16, .gemms = {zeros.shape}});
@@ -134,7 +139,7 @@ TEST_P(Steps, MultiplyRandomWeightsOfTheGivenSize) {
                         [&](const Step&) { rig->ops().linear(args); });
     double squares = 0;
     for (const double weight : rig.read(args.out).data) squares += weight * weight;
-    EXPECT_NEAR(std::sqrt(squares) / kSize, 0.5 / std::sqrt(3), 0.06) << name_of(q);
+    EXPECT_NEAR(std::sqrt(squares) / kSize, 0.5 / std::sqrt(3), 0.06) << describe(q);
   }
 }
 
@@ -187,10 +192,10 @@ TEST_P(Ranks, SumInAnOrderThatDoesNotDependOnTheBatch) {
 LOCKSTEP_OP_SUITE(Tuning, all_targets());
 
 TEST_P(Tuning, OffersOnlyCandidatesThatAreRightAndUsed) {
-  for (const GemmKey& key : {GemmKey{1, {48, 64}}, {32, {48, 64}}, {4, {21, 87, Quantization::Int8}}}) {
+  for (const GemmKey& key : {GemmKey{1, {48, 64}}, {32, {48, 64}}, {4, {21, 87, {Quantization::Int8}}}}) {
     const Lengths lengths = {static_cast<int>(key.rows - key.rows / 4)};
     const Problem problem =
-        linear_problem(target, lengths, {key.weight.rows, key.weight.cols, key.weight.quantization, true});
+        linear_problem(target, lengths, {key.weight.rows, key.weight.cols, key.weight.format, true});
     const std::vector<GemmTiming> timings = target.make({})->tuner().time_gemm(key);
     ASSERT_FALSE(timings.empty());
     const Outcome untuned = solve_exactly(target, problem, {{lengths}});

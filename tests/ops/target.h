@@ -15,7 +15,6 @@ struct Target {
 
   bool gpu() const { return cpu_path.empty(); }
   DType activations() const { return gpu() ? dtype : DType::F32; }
-  bool supports(Quantization quantization) const { return gpu() || quantization != Quantization::Fp8; }
   bool supports(KvType kv_type) const { return gpu() || kv_type != KvType::Fp8; }
   std::unique_ptr<Backend> make(BackendOptions options) const;
   // Sets the environment that make() reads. Call it while there is one thread.

@@ -55,8 +55,9 @@ constexpr double kMostErrorOfARow = 0.7;
 
 // Errors are lengths, as shares of the right logits' length.
 void expect_near_the_cpu(const Target& target, double roundoff, Quantization quantization,
-                         std::optional<KvType> kv_type = {}) {
-  for (const char* fixture : kFixtures) {
+                         std::optional<KvType> kv_type = {},
+                         std::span<const char* const> fixtures = kFixtures) {
+  for (const char* fixture : fixtures) {
     const std::unique_ptr<ModelSource> source = open_model(fixture_folder(fixture), {});
     const Floats found = logits_of(*target.make({.kv_type = kv_type}), *source, quantization);
     const Floats wanted = logits_of(*make_cpu_backend({.dtype = DType::F32}), *source,
@@ -91,6 +92,14 @@ TEST_P(WholeModels, MatchTheCpu) { expect_near_the_cpu(target, roundoff_of(targe
 // which is about twice a typical one.
 TEST_P(WholeModels, MatchTheCpuInInt4) {
   expect_near_the_cpu(target, roundoff_of(target) + 0x1p-7, Quantization::Int4);
+}
+
+TEST_P(WholeModels, MatchTheCpuInPublishedFormats) {
+  constexpr const char* kIntegers[] = {"quantized/awq-neox", "quantized/gptq-desc-act",
+                                       "quantized/gptq-int8"};
+  expect_near_the_cpu(target, roundoff_of(target) + 0x1p-7, Quantization::None, {}, kIntegers);
+  expect_near_the_cpu(target, roundoff_of(target), Quantization::None, {}, std::array{"quantized/fp8-block"});
+  expect_near_the_cpu(target, kFp8Roundoff, Quantization::None, {}, std::array{"quantized/ct-fp8"});
 }
 
 TEST_P(WholeModels, MatchTheCpuInFp8) {

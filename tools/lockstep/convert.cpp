@@ -4,6 +4,7 @@
 #include "checkpoint/shards/shards.h"
 #include "cli/run_flags.h"
 #include "commands.h"
+#include "models/loading/adapter.h"
 
 namespace lockstep {
 namespace {
@@ -11,6 +12,7 @@ namespace {
 struct Arguments {
   std::string source;
   std::string revision;
+  std::string lora;
   std::string output_dir;
   std::string tokenizer;
   int64_t ranks = 1;
@@ -19,7 +21,9 @@ struct Arguments {
 
 void convert(Arguments& args) {
   ConvertOptions& options = args.options;
-  options.source = resolve_model(args.source, Fetch::Model, args.revision);
+  const ModelFolders folders = resolve_model_and_adapter(args.source, args.revision, args.lora, Fetch::Model);
+  options.source = folders.model;
+  options.adapter = folders.adapter;
   options.output_dir = args.output_dir;
   options.ranks = static_cast<int>(args.ranks);
   if (!args.tokenizer.empty()) {
@@ -40,6 +44,7 @@ void add_convert(Command& root) {
   command.text("--ckpt-dir", "M", "A checkpoint folder or a hub name", args->source,
                Command::Count::Required);
   add_revision_flag(command, args->revision);
+  add_lora_flag(command, args->lora);
   command.text("--output-dir", "DIR", "The shards go to DIR/N-gpu", args->output_dir,
                Command::Count::Required);
   command.integer("--n-inference-gpus", "How many ranks to split it for (default 1)", args->ranks, 1,
@@ -47,7 +52,7 @@ void add_convert(Command& root) {
   command.option("--dtype", "auto|fp32|fp16|bf16",
                  "Of the stored matrices; the default, auto, keeps the source's",
                  [args](const std::string& name) { args->options.dtype = dtype_named(name); });
-  command.option("--quantize", "int8|int4", "Store smaller weights (default: no)",
+  command.option("--quantize", "int8|int4", "Store smaller weights (default: as the source has them)",
                  [args](const std::string& name) { args->options.quantization = quantization_named(name); });
   command.text("--tokenizer", "M", "The tokenizer to store, for a checkpoint that ships none",
                args->tokenizer);

@@ -9,22 +9,29 @@
 // task on one thread, and how work is cut into tasks never changes a result.
 namespace lockstep::cpu {
 
-enum class WeightFormat { F32, F16, BF16, Int8, Int4 };
+enum class WeightFormat { F32, F16, BF16, Fp8, Int8, Int4 };
 
-// A packed matrix is a sequence of panels of `width` outputs, and a panel a sequence of chunks of inputs,
-// both padded with zeros. Within a chunk the outputs vary fastest, so that one vector holds neighbouring
-// outputs:
+constexpr bool has_scales(WeightFormat format) { return format >= WeightFormat::Fp8; }
+constexpr bool is_integer(WeightFormat format) { return format >= WeightFormat::Int8; }
+
+// A packed matrix is a sequence of panels of `width` outputs. A panel holds a header for each quantization
+// group, if it has any, and then chunks of inputs. Both are padded with zeros. The outputs vary fastest, so
+// that one vector holds neighbouring outputs:
+//   a header:    [width] scales, then perhaps [width] zero points
 //   fp32, fp16:  [16 inputs][width]
 //   bf16:        [8 pairs of inputs][width][2]
-//   int8, int4:  [width] scales, then [8 or 4 words of a quantization group][width][4 bytes]
-constexpr int64_t chunk_cols(WeightFormat format) { return format >= WeightFormat::Int8 ? kQuantGroup : 16; }
+//   fp8:         [16 inputs][width bytes, in the order of byte_place()]
+//   int8, int4:  [8 or 4 words of a chunk of PackedLevels][width][4 bytes]
+constexpr int64_t chunk_cols(WeightFormat format) { return is_integer(format) ? kChunkCols : 16; }
 constexpr int64_t chunk_bytes_per_output(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::F32: return 64;
-    case WeightFormat::Int8: return 2 + group_bytes(Quantization::Int8);
-    case WeightFormat::Int4: return 2 + group_bytes(Quantization::Int4);
-    default: return 32;
-  }
+  if (format == WeightFormat::F32) return 64;
+  return format == WeightFormat::Fp8 || format == WeightFormat::Int4 ? 16 : 32;
+}
+
+// Where an output has one byte, as in fp8 and for zero points, the panel's two halves take turns. Shifts of
+// 16-bit lanes then part them.
+constexpr int64_t byte_place(int64_t output, int64_t width) {
+  return output % (width / 2) * 2 + output / (width / 2);
 }
 
 struct PanelLayout {
@@ -33,22 +40,27 @@ struct PanelLayout {
   int64_t panels = 0;
   int64_t chunks = 0;
   uint8_t int8_offset = 0;  // Added to each int8 weight, for a dot product that wants them unsigned.
+  QuantFormat quant;
+  int64_t groups = 0;
+  int64_t group_chunks = 1;
 
+  int64_t header_bytes() const { return width * quant.group_header_bytes(); }
+  int64_t all_header_bytes() const { return round_up(groups * header_bytes(), 64); }  // Whole cache lines.
   int64_t chunk_bytes() const { return width * chunk_bytes_per_output(format); }
-  int64_t panel_bytes() const { return chunks * chunk_bytes(); }
+  int64_t panel_bytes() const { return all_header_bytes() + chunks * chunk_bytes(); }
   int64_t bytes() const { return panels * panel_bytes(); }
 };
 
 // One row's inputs to a chunk of int8 or int4 weights.
 struct QuantizedInputs {
-  int8_t levels[kQuantGroup];
+  int8_t levels[kChunkCols];
   float scale;
-  int32_t correction;  // Cancels the weights' offset: -offset * the sum of `levels`.
+  float total;  // Of `levels`, which the weights' zero point multiplies.
 };
 
 // The bytes of one row's inputs to a chunk: quantized, bf16 for a bf16 dot product, or else fp32.
 constexpr int64_t staged_chunk_bytes(WeightFormat format, bool bf16_dot) {
-  if (format >= WeightFormat::Int8) return sizeof(QuantizedInputs);
+  if (is_integer(format)) return sizeof(QuantizedInputs);
   return format == WeightFormat::BF16 && bf16_dot ? 32 : 64;
 }
 

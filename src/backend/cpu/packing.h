@@ -7,12 +7,10 @@
 // Moving weights into and out of panels.
 namespace lockstep::cpu {
 
-// Throws for a quantization that the CPU does not have.
 PanelLayout panel_layout(const Kernels& kernels, DType dtype, const MatrixShape& shape);
 
 void pack_rows(ThreadPool& pool, const PanelLayout& layout, const PackedMatrix& matrix, const HostRows& rows);
 
-// For any format but int4.
 void unpack_row(const PanelLayout& layout, const PackedMatrix& matrix, int64_t row, float* out);
 
 // The padding is filled too: it only ever meets inputs of zero, or makes outputs that are dropped.

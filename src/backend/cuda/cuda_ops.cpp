@@ -118,8 +118,7 @@ void CudaOps::norm_mlp(const Step& step, const NormMlpArgs& args) {
   const LinearArgs& up = args.up;
   const bool attention_needs_bias = args.attention && up.bias != nullptr && up.bias_from < up.activation_from;
   norm_for(step, args.norm, up.weight.shape);
-  project(up, up.weight.shape.quantization == Quantization::Fp8 && !attention_needs_bias &&
-                  use(kFusedFp8Rounding));
+  project(up, up.weight.shape.format == kFp8ByRow && !attention_needs_bias && use(kFusedFp8Rounding));
   if (args.attention) attention(step, *args.attention);
   linear(args.down);
 }
@@ -128,7 +127,7 @@ void CudaOps::norm_mlp(const Step& step, const NormMlpArgs& args) {
 void CudaOps::norm_for(const Step& step, const AddNormArgs& norm, const MatrixShape& weight) {
   executor_.enqueue("add_norm", [&] {
     Fp8Rows fp8_copy;
-    if (weight.quantization == Quantization::Fp8 && use(kFusedFp8Rounding)) {
+    if (weight.format == kFp8ByRow && use(kFusedFp8Rounding)) {
       fp8_copy = gemm_.take_fp8_inputs(norm.out, weights_of({nullptr, weight}, info_.dtype),
                                        method_for({row_bucket(norm.out.rows), weight}));
     }

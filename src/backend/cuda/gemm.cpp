@@ -12,9 +12,7 @@ namespace {
 constexpr int64_t kMostInputBytes = 64 << 20;
 constexpr int64_t kMostSumBytes = 256 << 20;
 
-bool multiplies_in_fp8(Quantization quantization, int sm) {
-  return quantization == Quantization::Fp8 && sm >= 89;
-}
+bool multiplies_in_fp8(const QuantFormat& format, int sm) { return format == kFp8ByRow && sm >= 89; }
 
 bool is_aligned(const Matrix& m) {
   return reinterpret_cast<uintptr_t>(m.data) % 16 == 0 && m.stride % 8 == 0 && m.cols % 8 == 0;
@@ -61,7 +59,8 @@ std::optional<GemmMethod> GemmMethod::parse(const std::string& name) {
 
 GemmMethod GemmMethod::untuned(const GemmKey& key, DType dtype) {
   // cuBLASLt reads grouped weights only after they are written out in full, which few rows cannot repay.
-  const int64_t most_for_gemv = dtype == DType::F32 ? 4 : is_grouped(key.weight.quantization) ? 64 : 16;
+  const bool grouped = key.weight.format.is_quantized() && key.weight.format != kFp8ByRow;
+  const int64_t most_for_gemv = dtype == DType::F32 ? 4 : grouped ? 64 : 16;
   return {.library = key.rows > most_for_gemv};
 }
 
@@ -74,9 +73,9 @@ GemmScratch::GemmScratch(const std::vector<MatrixShape>& shapes, int64_t rows, D
     inputs = std::max(inputs, capped(w.padded_cols * size_of(dtype), kMostInputBytes));
     sums = std::max(sums, capped(int64_t{w.padded_rows} * 4, kMostSumBytes));
     library = std::max(library, Cublas::workspace_bytes(w.padded_rows, w.padded_cols));
-    if (multiplies_in_fp8(shape.quantization, sm)) {
+    if (multiplies_in_fp8(shape.format, sm)) {
       scales = round_up(rows * 4, 256);
-    } else if (shape.quantization != Quantization::None) {
+    } else if (shape.format.is_quantized()) {
       weights = std::max(weights, int64_t{w.padded_rows} * w.padded_cols * size_of(dtype));
     }
   }
@@ -93,9 +92,9 @@ Gemm::Gemm(const Queue& queue, const GemmScratch& sizes)
 
 int64_t Gemm::rows_that_fit(const Matrix& in, const Weights& weights, const Epilogue& epilogue,
                             bool library) const {
-  const bool fp8 = library && multiplies_in_fp8(weights.quantization, queue_.sm);
+  const bool fp8 = library && multiplies_in_fp8(weights.format, queue_.sm);
   int64_t rows = in.rows;
-  if (fp8 || !is_aligned(in))
+  if (fp8 || !is_aligned(in) || weights.input_order != nullptr)
     rows = std::min(rows, sizes_.inputs / (weights.padded_cols * size_of(in.dtype)));
   if (fp8 || (library && !takes_sums_in_place(weights, epilogue))) {
     rows = std::min(rows, sizes_.sums / (weights.padded_rows * (fp8 ? 4 : size_of(epilogue.out.dtype))));
@@ -110,7 +109,7 @@ Fp8Rows Gemm::fp8_inputs(const Weights& weights) const {
 }
 
 Fp8Rows Gemm::take_fp8_inputs(const Matrix& in, const Weights& weights, GemmMethod method) {
-  if (!method.library || !multiplies_in_fp8(weights.quantization, queue_.sm) ||
+  if (!method.library || !multiplies_in_fp8(weights.format, queue_.sm) ||
       rows_that_fit(in, weights, {}, true) != in.rows) {
     return {};
   }
@@ -124,10 +123,11 @@ void Gemm::finish_waiting() {
 }
 
 bool Gemm::multiply(const Matrix& in, const Weights& weights, const Epilogue& epilogue, GemmMethod method) {
-  const bool fp8 = multiplies_in_fp8(weights.quantization, queue_.sm);
+  const bool fp8 = multiplies_in_fp8(weights.format, queue_.sm);
   Weights dense = weights;
-  if (method.library && !fp8 && weights.quantization != Quantization::None) {
-    dense = weights_of({weights_.get(), {weights.rows, weights.cols}}, in.dtype);
+  if (method.library && !fp8 && weights.format.is_quantized()) {
+    dense = weights_of(
+        {weights_.get(), {weights.rows, weights.cols}, weights.input_order, weights.input_scales}, in.dtype);
     dequantize(queue_, weights,
                {dense.values, in.dtype, dense.padded_rows, dense.padded_cols, dense.padded_cols});
   }
@@ -155,7 +155,7 @@ bool Gemm::multiply(const Matrix& in, const Weights& weights, const Epilogue& ep
              weights.rows, weights.cols);
       }
     }
-    gemv(queue_, aligned(part), weights, part_epilogue);
+    gemv(queue_, arranged(part, weights), weights, part_epilogue);
   }
   // Only rounding to FP8 gives an epilogue a later pass to join.
   if (!whole_in_fp8 || !epilogue.may_wait) finish_waiting();
@@ -170,7 +170,12 @@ void Gemm::round_inputs(const Matrix& in, const Weights& weights) {
   waiting_.reset();
 }
 
-Matrix Gemm::aligned(const Matrix& in) {
+Matrix Gemm::arranged(const Matrix& in, const Weights& weights) {
+  if (weights.input_order != nullptr) {
+    const Matrix ordered{inputs_.get(), in.dtype, in.rows, weights.cols, weights.cols};
+    gather_columns(queue_, in, weights.input_order, weights.input_scales, ordered);
+    return ordered;
+  }
   if (is_aligned(in)) return in;
   const int64_t cols = round_up(in.cols, 8);
   const Matrix copy{inputs_.get(), in.dtype, in.rows, cols, cols};
@@ -200,7 +205,7 @@ void Gemm::finish(const Matrix& sums, const Epilogue& epilogue) {
 }
 
 bool Gemm::multiply_dense(const Matrix& in, const Weights& weights, const Epilogue& epilogue, int algorithm) {
-  const Matrix input = aligned(in);
+  const Matrix input = arranged(in, weights);
   const Matrix sums = sums_for(weights, epilogue);
   const Product product{.inputs = input.cols,
                         .in_stride = input.stride,

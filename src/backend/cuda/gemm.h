@@ -21,7 +21,7 @@ struct GemmMethod {
 
 // Bytes of each scratch buffer. Products that need more run in pieces of fewer rows.
 struct GemmScratch {
-  int64_t inputs = 0;   // Aligned or FP8 copies.
+  int64_t inputs = 0;   // Aligned, ordered or FP8 copies.
   int64_t scales = 0;   // Of FP8 inputs.
   int64_t sums = 0;     // Results that cuBLASLt cannot write in place.
   int64_t weights = 0;  // One dequantized matrix.
@@ -47,7 +47,8 @@ class Gemm {
  private:
   int64_t rows_that_fit(const Matrix& in, const Weights& weights, const Epilogue& epilogue,
                         bool library) const;
-  Matrix aligned(const Matrix& in);
+  // `in` as a product reads it: aligned, and in the weights' order.
+  Matrix arranged(const Matrix& in, const Weights& weights);
   Fp8Rows fp8_inputs(const Weights& weights) const;
   void round_inputs(const Matrix& in, const Weights& weights);
   void finish_waiting();

@@ -134,10 +134,10 @@ class Trial {
 
   // Rounding errors add up as a random walk, so the slack is a few roundings of the terms' norm.
   void compute_expected() {
-    const double rounding = weights_.weights.quantization == Quantization::Fp8 ? 0x1p-5
-                            : out_.dtype == DType::BF16                        ? 0x1p-8
-                            : out_.dtype == DType::F16                         ? 0x1p-11
-                                                                               : 0x1p-17;
+    const double rounding = weights_.weights.format == kFp8ByRow ? 0x1p-5
+                            : out_.dtype == DType::BF16          ? 0x1p-8
+                            : out_.dtype == DType::F16           ? 0x1p-11
+                                                                 : 0x1p-17;
     const std::vector<float> in = sampled_rows(in_.weights, kSampledTokens);
     const std::vector<float> weights = sampled_rows(weights_.weights, kSampledOutputs);
     const size_t cols = in_.weights.cols;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/json_object.h"
+#include "checkpoint/raw_tensor.h"
 #include "core/error.h"
 
 namespace lockstep {
@@ -13,14 +14,6 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "every checkpoint format is little-endian");
 
 constexpr int64_t kLengthBytes = 8;
-
-// Unset for the types that nothing here reads.
-std::optional<int64_t> element_bytes(const std::string& dtype) {
-  if (dtype == "F32") return 4;
-  if (dtype == "F16" || dtype == "BF16") return 2;
-  if (dtype == "I8" || dtype == "U8") return 1;
-  return std::nullopt;
-}
 
 SafetensorsEntry parse_entry(const JsonObject& header, const std::string& name, int64_t data_begin) {
   const JsonObject fields = header.object(name);
@@ -83,7 +76,8 @@ TensorPtr safetensors_tensor(const SafetensorsEntry& entry, const BytesPtr& file
     if (entry.dtype == safetensors_name(dtype)) return stored_tensor(description, file, entry.bytes.begin);
   }
   description.defect = fmt::format("has type {}; expected F32, F16 or BF16", excerpt(entry.dtype));
-  return unreadable_tensor(description);
+  if (!element_bytes(entry.dtype)) return unreadable_tensor(description);
+  return std::make_shared<RawTensor>(description, entry.dtype, file, entry.bytes.begin);
 }
 
 TensorMap read_safetensors(const BytesPtr& file, const std::string& origin) {

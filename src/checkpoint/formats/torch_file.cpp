@@ -4,10 +4,33 @@
 
 #include "checkpoint/formats/pickle.h"
 #include "checkpoint/formats/zip.h"
+#include "checkpoint/raw_tensor.h"
 #include "core/error.h"
 
 namespace lockstep {
 namespace {
+
+bool is_row_major(const PickledTensor& pickled) {
+  if (pickled.strides.size() != pickled.shape.size()) return false;
+  int64_t stride = 1;
+  for (size_t axis = pickled.shape.size(); axis-- > 0; stride *= pickled.shape[axis]) {
+    if (pickled.shape[axis] > 1 && pickled.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
+// Such as a part of a quantized weight, or a mask.
+TensorPtr integer_view_of(const PickledTensor& pickled, const BytesPtr& storage, const std::string& origin) {
+  const std::map<std::string, std::string> types = {
+      {"CharStorage", "I8"}, {"IntStorage", "I32"}, {"LongStorage", "I64"}};
+  const Tensor::Description description{
+      origin, pickled.shape, DType::F32,
+      fmt::format("is in a {}; expected fp32, fp16 or bf16", excerpt(pickled.storage_type))};
+  const auto type = types.find(pickled.storage_type);
+  if (type == types.end() || !is_row_major(pickled)) return unreadable_tensor(description);
+  const int64_t offset = element_count({pickled.offset, element_bytes(type->second).value()}).value_or(-1);
+  return std::make_shared<RawTensor>(description, type->second, storage, offset);
+}
 
 TensorPtr view_of(const PickledTensor& pickled, const BytesPtr& storage, const std::string& origin) {
   const std::map<std::string, DType> types = {
@@ -15,11 +38,7 @@ TensorPtr view_of(const PickledTensor& pickled, const BytesPtr& storage, const s
   const auto type = types.find(pickled.storage_type);
   if (!element_count(pickled.shape))
     fail("{} has the impossible shape {}", origin, shape_text(pickled.shape));
-  if (type == types.end()) {
-    return unreadable_tensor(
-        {origin, pickled.shape, DType::F32,
-         fmt::format("is in a {}; expected fp32, fp16 or bf16", excerpt(pickled.storage_type))});
-  }
+  if (type == types.end()) return integer_view_of(pickled, storage, origin);
   const int64_t element = size_of(type->second);
   if (storage->size() != element_count({pickled.storage_elements, element})) {
     fail("{} has a storage of {} bytes; expected {} elements of {}", origin, storage->size(),

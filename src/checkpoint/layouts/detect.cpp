@@ -73,6 +73,7 @@ Checkpoint open_checkpoint(const fs::path& folder, int preferred_ranks,
   if (holds_mesh_jax(folder)) return open_mesh_jax(folder, fallback);
   if (const auto inner = find_rank_folder(folder, preferred_ranks))
     return open_checkpoint(*inner, preferred_ranks, fallback);
+  for (const std::string& name : names_in(folder)) refuse_gguf(folder / name);
   if (fs::exists(folder / "config.json")) return open_hugging_face(folder);  // Throws: no weights.
   explain_absence(folder);
 }

@@ -8,6 +8,8 @@
 #include "checkpoint/formats/torch_file.h"
 #include "checkpoint/layouts/multimodal.h"
 #include "checkpoint/layouts/original_mamba.h"
+#include "checkpoint/quantizers/scheme.h"
+#include "checkpoint/quantizers/translate.h"
 #include "core/error.h"
 #include "core/file.h"
 #include "core/lines.h"
@@ -17,14 +19,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-TensorMap read_weight_file(const fs::path& path) {
-  const BytesPtr file = file_bytes(path);
-  if (file->head(100).starts_with("version https://git-lfs")) {
-    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", path.string());
-  }
-  return (path.extension() == ".safetensors" ? read_safetensors : read_torch_file)(file, path.string());
-}
-
 // Generation ends at the tokens that generation_config.json names, where it names any.
 JsonObject with_generation_tokens(JsonObject config, const fs::path& path) {
   if (!fs::exists(fs::symlink_status(path))) return config;
@@ -33,6 +27,21 @@ JsonObject with_generation_tokens(JsonObject config, const fs::path& path) {
   const JsonObject generation = JsonObject::read(path);
   for (const std::string key : {"bos_token_id", "eos_token_id"}) {
     if (!generation.integers(key).empty()) config = config.with(key, generation.json().at(key));
+  }
+  return config;
+}
+
+// Early releases of the quantizers wrote their settings only to a file of their own, as NVIDIA's still may.
+JsonObject with_quantizers_file(const JsonObject& config, const fs::path& folder) {
+  if (config.has("quantization_config")) return config;
+  for (const auto& [name, method] : {std::pair{"quantize_config.json", "gptq"},
+                                     {"quant_config.json", "awq"},
+                                     {"hf_quant_config.json", "modelopt"}}) {
+    if (!fs::exists(folder / name)) continue;
+    JsonObject settings = JsonObject::read(folder / name);
+    if (settings.has("quantization")) settings = settings.object("quantization");
+    return config.with("quantization_config",
+                       settings.with("quant_method", settings.text("quant_method", method)).json());
   }
   return config;
 }
@@ -69,6 +78,14 @@ void rename_tensor(TensorMap& tensors, const std::string& from, const std::strin
 
 }  // namespace
 
+TensorMap read_weight_file(const fs::path& path) {
+  const BytesPtr file = file_bytes(path);
+  if (file->head(100).starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder", path.string());
+  }
+  return (path.extension() == ".safetensors" ? read_safetensors : read_torch_file)(file, path.string());
+}
+
 std::optional<fs::path> find_hugging_face_weights(const fs::path& folder) {
   for (const char* name : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
                            "pytorch_model.bin.index.json"}) {
@@ -96,6 +113,9 @@ Checkpoint open_hugging_face_config(const fs::path& folder) {
     checkpoint.config = translate_original_mamba(checkpoint.config);
     checkpoint.default_tokenizer = "EleutherAI/gpt-neox-20b";
   }
+  checkpoint.config = with_quantizers_file(checkpoint.config, folder);
+  if (const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint.config))
+    checkpoint.quantization = scheme->name;
   checkpoint.config = with_generation_tokens(checkpoint.config, folder / "generation_config.json");
   return checkpoint;
 }
@@ -118,6 +138,7 @@ Checkpoint open_hugging_face(const fs::path& folder) {
     if (const std::optional<std::string> text_name = text_name_of(name))
       add_once(checkpoint.tensors, *text_name, tensor);
   }
+  translate_quantized_modules(checkpoint);
   // The original Mamba's name, which some of its conversions kept.
   rename_tensor(checkpoint.tensors, "backbone.embedding.weight", "backbone.embeddings.weight");
   // What transformers 5 calls GPT-NeoX's head.

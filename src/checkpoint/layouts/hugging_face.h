@@ -6,6 +6,8 @@
 // Mamba layout is the same, apart from its config keys and one tensor's name.
 namespace lockstep {
 
+TensorMap read_weight_file(const std::filesystem::path& path);  // By its extension, in either format.
+
 // The weight file or index that would be read, if there is one.
 std::optional<std::filesystem::path> find_hugging_face_weights(const std::filesystem::path& folder);
 

@@ -13,7 +13,7 @@ JsonObject text_config_of(const JsonObject& config) {
   if (!text.has("model_type")) text = text.with("model_type", wrapper->text_model_type);
   // These concern the whole checkpoint, so the wrapper's win.
   for (const char* key : {"tie_word_embeddings", "bos_token_id", "eos_token_id", "dtype", "torch_dtype",
-                          "quantization_config", "transformers_weights"}) {
+                          "quantization_config", "compression_config", "transformers_weights"}) {
     if (config.has(key)) text = text.with(key, config.json().at(key));
   }
   return text;

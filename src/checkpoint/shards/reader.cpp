@@ -1,122 +1,73 @@
 #include <algorithm>
+#include <numeric>
 
 #include "checkpoint/checksum.h"
 #include "checkpoint/folder.h"
-#include "checkpoint/formats/safetensors.h"
-#include "checkpoint/quantized.h"
+#include "checkpoint/shards/rank_file.h"
 #include "checkpoint/shards/shards.h"
 #include "core/error.h"
 
 namespace lockstep {
 namespace {
 
-// One entry of a rank's file. The first read verifies all of it, which also brings it into the page cache.
-class VerifiedEntry final : public Bytes {
- public:
-  VerifiedEntry(BytesPtr file, Range range, std::string checksum, std::string origin)
-      : file_(std::move(file)), range_(range), checksum_(std::move(checksum)), origin_(std::move(origin)) {}
-
-  int64_t size() const override { return range_.size(); }
-  void read(int64_t offset, void* data, int64_t bytes) const override {
-    if (!verified_) verify();
-    file_->read(range_.begin + offset, data, bytes);
-  }
-
- private:
-  void verify() const {
-    const int64_t step = std::min<int64_t>(size(), 256 << 10);
-    const auto block = std::make_unique_for_overwrite<std::byte[]>(step);
-    Checksum found;
-    for (int64_t offset = range_.begin; offset < range_.end; offset += step) {
-      const int64_t bytes = std::min(step, range_.end - offset);
-      file_->read(offset, block.get(), bytes);
-      found.add(block.get(), bytes);
-    }
-    if (found.text() != checksum_) {
-      fail("{} is damaged: its checksum is {}; expected {}", origin_, found.text(), excerpt(checksum_));
-    }
-    verified_ = true;
-  }
-
-  BytesPtr file_;
-  Range range_;
-  std::string checksum_;
-  std::string origin_;
-  mutable bool verified_ = false;
-};
-
-class RankFile {
- public:
-  RankFile(const std::filesystem::path& path, const JsonObject& checksums) : origin_(path.string()) {
-    const BytesPtr file = file_bytes(path);
-    const SafetensorsHeader header = read_safetensors_header(*file, origin_);
-    if (Checksum::of(header.text) != checksums.text("header")) {
-      fail("{} is damaged or from another conversion: its header's checksum is {}; expected {}", origin_,
-           Checksum::of(header.text), excerpt(checksums.text("header")));
-    }
-    const JsonObject tensors = checksums.object("tensors");
-    for (const SafetensorsEntry& entry : header.entries) {
-      entries_[entry.name] =
-          std::make_shared<VerifiedEntry>(file, entry.bytes, tensors.text(entry.name), origin_of(entry.name));
-    }
-  }
-
-  TensorPtr tensor(const std::string& name, const Shape& shape, DType dtype,
-                   Quantization quantization) const {
-    const Tensor::Description description{origin_of(name), shape, dtype};
-    if (quantization == Quantization::None) return stored_tensor(description, entry(name), 0);
-    return quantized_tensor(description, quantization, entry(name), entry(name + std::string(kScalesSuffix)));
-  }
-
- private:
-  std::string origin_of(const std::string& name) const {
-    return fmt::format("{} in {}", excerpt(name), origin_);
-  }
-
-  const BytesPtr& entry(const std::string& name) const {
-    const auto found = entries_.find(name);
-    if (found == entries_.end()) fail("{} is missing", origin_of(name));
-    return found->second;
-  }
-
-  std::string origin_;
-  std::map<std::string, BytesPtr> entries_;
-};
-
-Quantization read_quantization(const JsonObject& fields) {
-  const std::optional<Quantization> quantization = parse_quantization(fields.text("quantization"));
-  if (!quantization || quantization == Quantization::Fp8) fields.refuse("quantization", "none, int8 or int4");
-  return *quantization;
+DType read_dtype(const JsonObject& fields, const std::string& key,
+                 const std::optional<std::string>& fallback = {}) {
+  const std::optional<DType> dtype = parse_dtype(fields.text(key, fallback));
+  if (!dtype) fields.refuse(key, "fp32, fp16 or bf16");
+  return *dtype;
 }
 
-TensorPtr join_shares(const std::string& name, const JsonObject& fields, const std::vector<RankFile>& files) {
+// The keys that version 1 lacks default to the one format that it had.
+QuantFormat read_format(const JsonObject& fields) {
+  const std::optional<Quantization> element = parse_quantization(fields.text("quantization"));
+  if (!element) fields.refuse("quantization", "none, int8, int4 or fp8");
+  const QuantFormat format{*element, fields.integer("group", kChunkCols, 0, kMaxDimension),
+                           read_dtype(fields, "scale_dtype", "fp16"), fields.flag("zero_points", false)};
+  if (format.group % kChunkCols != 0) fields.refuse("group", fmt::format("a multiple of {}", kChunkCols));
+  if (format.zero_points && format.element == Quantization::Fp8)
+    fields.refuse("zero_points", "false for fp8");
+  return format;
+}
+
+TensorPtr join_shares(const std::string& name, const JsonObject& fields, const std::vector<RankFile>& files,
+                      int version) {
   const Shape shape = fields.integers("shape");
   const auto in_range = [](int64_t size) { return size >= 0 && size <= kMaxDimension; };
-  if (shape.size() != 2 || !std::all_of(shape.begin(), shape.end(), in_range))
+  if (shape.size() != 2 || !std::all_of(shape.begin(), shape.end(), in_range) || shape[0] * shape[1] == 0)
     fields.refuse("shape", "two sizes");
-  const std::optional<DType> dtype = parse_dtype(fields.text("dtype"));
-  if (!dtype) fields.refuse("dtype", "fp32, fp16 or bf16");
+  const DType dtype = read_dtype(fields, "dtype");
   const int64_t axis = fields.integer("axis", {}, 0, 1);
-  const std::vector<int64_t> shares = fields.integers("shares");
-  if (shares.size() != files.size() || !std::all_of(shares.begin(), shares.end(), in_range) ||
-      shares[0] == 0) {
-    fields.refuse("shares", "a size for each rank");
+  const std::vector<int64_t> sizes = fields.integers("shares");
+  if (sizes.size() != files.size() || !std::all_of(sizes.begin(), sizes.end(), in_range) || sizes[0] == 0 ||
+      std::reduce(sizes.begin(), sizes.end()) != shape[axis]) {
+    fields.refuse("shares", "a size for each rank, which add up to the tensor's");
+  }
+  std::vector<Share> shares;
+  Block block{{0, shape[0]}, {0, shape[1]}};
+  Range& along = axis == 0 ? block.rows : block.cols;
+  along = {};
+  for (size_t rank = 0; rank < files.size(); ++rank) {
+    along = {along.end, along.end + sizes[rank]};
+    if (sizes[rank] > 0) shares.push_back({&files[rank], block});
   }
 
-  std::vector<TensorPtr> parts;
-  for (size_t rank = 0; rank < files.size(); ++rank) {
-    Shape part = shape;
-    part[axis] = shares[rank];
-    if (shares[rank] > 0) parts.push_back(files[rank].tensor(name, part, *dtype, read_quantization(fields)));
+  if (const QuantFormat format = read_format(fields); format.is_quantized()) {
+    return join_quantized_shares(
+        name, {.origin = files[0].origin_of(name), .shape = shape, .dtype = dtype, .quantization = {format}},
+        shares, version);
   }
+  std::vector<TensorPtr> parts;
+  for (const auto& [file, part] : shares)
+    parts.push_back(stored_tensor({file->origin_of(name), {part.rows.size(), part.cols.size()}, dtype},
+                                  file->entry(name), 0));
   return joined(parts, axis == 0 ? Axis::Rows : Axis::Cols);
 }
 
 JsonObject verified_content(const JsonObject& manifest) {
   if (manifest.text("format") != kShardFormat) manifest.refuse("format", kShardFormat);
-  if (manifest.size("version") != kShardVersion) {
+  if (manifest.size("version") > kShardVersion) {
     manifest.refuse("version",
-                    fmt::format("{}. Use a newer Lockstep, or convert the model again", kShardVersion));
+                    fmt::format("1 to {}. Use a newer Lockstep, or convert the model again", kShardVersion));
   }
   JsonObject content = manifest.object("content");
   const std::string found = Checksum::of(content.dump());
@@ -131,14 +82,15 @@ JsonObject verified_content(const JsonObject& manifest) {
 
 Checkpoint open_shards(const std::filesystem::path& folder) {
   const std::filesystem::path manifest = folder / kManifestName;
-  const JsonObject content = verified_content(JsonObject::read(manifest));
+  const JsonObject fields = JsonObject::read(manifest);
+  const JsonObject content = verified_content(fields);
   Checkpoint checkpoint{.config = content.object("config"),
                         .folder = folder,
                         .files = {manifest},
                         .default_tokenizer = content.text("default_tokenizer"),
                         .source = content.text("source", ""),
                         .holds_segments = true,
-                        .quantization = read_quantization(content)};
+                        .quantization = excerpt(content.text("quantization"))};
   std::vector<RankFile> files;
   const int64_t ranks = content.integer("ranks", {}, 1, kMaxShardRanks);
   for (int64_t rank = 0; rank < ranks; ++rank) {
@@ -147,7 +99,8 @@ Checkpoint open_shards(const std::filesystem::path& folder) {
   }
   const JsonObject tensors = content.object("tensors");
   for (const std::string& name : tensors.keys())
-    checkpoint.tensors[name] = join_shares(name, tensors.object(name), files);
+    checkpoint.tensors[name] =
+        join_shares(name, tensors.object(name), files, static_cast<int>(fields.size("version")));
   return checkpoint;
 }
 

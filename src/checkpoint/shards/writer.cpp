@@ -4,7 +4,6 @@
 
 #include "checkpoint/checksum.h"
 #include "checkpoint/formats/safetensors.h"
-#include "checkpoint/quantized.h"
 #include "checkpoint/shards/shards.h"
 #include "core/error.h"
 #include "core/file.h"
@@ -21,23 +20,43 @@ Block share_of(const ShardedTensor& tensor, int rank) {
   return block;
 }
 
-// One entry for each tensor that the rank has a share of, followed by one for its scales if it has any.
+// In the order in which RankWriter::copy() fills them.
+std::vector<SafetensorsEntry> entries_of(const ShardedTensor& tensor, int rank) {
+  if (tensor.shares[rank] == 0) return {};
+  const auto [rows, cols] = share_of(tensor, rank);
+  const StoredQuantization& stored = tensor.tensor->quantization();
+  const QuantFormat& format = stored.format;
+  if (!format.is_quantized())
+    return {{tensor.name, safetensors_name(tensor.dtype), {rows.size(), cols.size()}}};
+  const char* type = format.element == Quantization::Int8  ? "I8"
+                     : format.element == Quantization::Fp8 ? "F8_E4M3"
+                                                           : "U8";
+  const Shape groups{rows.size(), stored.groups_of(cols).size()};
+  std::vector<SafetensorsEntry> entries = {
+      {tensor.name, type, {rows.size(), format.value_bytes(cols.size())}},
+      {tensor.name + kScalesSuffix, safetensors_name(format.scale_type), groups}};
+  if (format.zero_points) entries.push_back({tensor.name + kZerosSuffix, "I8", groups});
+  if (rank == 0 && stored.column_groups)
+    entries.push_back({tensor.name + kColumnGroupsSuffix, "I32", {tensor.tensor->cols()}});
+  if (rank == 0 && stored.input_scales)
+    entries.push_back({tensor.name + kInputScalesSuffix, "F32", {tensor.tensor->cols()}});
+  return entries;
+}
+
 std::vector<SafetensorsEntry> entries_of(const ShardSet& shards, int rank) {
   std::vector<SafetensorsEntry> entries;
-  for (const ShardedTensor& tensor : shards.tensors) {
-    if (tensor.shares[rank] == 0) continue;
-    const auto [rows, cols] = share_of(tensor, rank);
-    if (!is_grouped(tensor.quantization)) {
-      entries.push_back({tensor.name, safetensors_name(tensor.dtype), {rows.size(), cols.size()}});
-      continue;
-    }
-    const int64_t groups = group_count(cols.size());
-    entries.push_back({tensor.name,
-                       tensor.quantization == Quantization::Int8 ? "I8" : "U8",
-                       {rows.size(), groups * group_bytes(tensor.quantization)}});
-    entries.push_back({tensor.name + std::string(kScalesSuffix), "F16", {rows.size(), groups}});
-  }
+  for (const ShardedTensor& tensor : shards.tensors)
+    std::ranges::move(entries_of(tensor, rank), std::back_inserter(entries));
   return entries;
+}
+
+// Leaves each row only these of its groups.
+void keep_groups(Levels& levels, Range groups) {
+  for (std::vector<float>* values : {&levels.scales, &levels.zeros}) {
+    for (int64_t i = 0; i < levels.rows * groups.size(); ++i)
+      (*values)[i] = (*values)[i / groups.size() * levels.groups + groups.begin + i % groups.size()];
+  }
+  levels.resize(levels.rows, levels.cols, groups.size());
 }
 
 class RankWriter {
@@ -56,9 +75,9 @@ class RankWriter {
     auto entry = entries.begin();
     for (const ShardedTensor& tensor : shards.tensors) {
       if (tensor.shares[rank] == 0) continue;
-      std::vector<Output> outputs(is_grouped(tensor.quantization) ? 2 : 1);
+      std::vector<Output> outputs(entries_of(tensor, rank).size());
       for (size_t i = 0; i < outputs.size(); ++i) outputs[i].offset = entry[i].bytes.begin;
-      copy(tensor, share_of(tensor, rank), outputs);
+      copy(tensor, rank, outputs);
       for (const Output& output : outputs) checksums[entry++->name] = output.checksum.text();
     }
     file_.sync();
@@ -87,40 +106,55 @@ class RankWriter {
     return out;
   }
 
-  void copy(const ShardedTensor& tensor, const Block& share, std::vector<Output>& outputs) {
+  template <class Element>
+  void append(Output& output, const std::vector<Element>& values) {
+    append(output, values.data(), std::ssize(values) * sizeof(Element));
+  }
+
+  void copy(const ShardedTensor& tensor, int rank, std::vector<Output>& outputs) {
+    const StoredQuantization& stored = tensor.tensor->quantization();
+    const Block share = share_of(tensor, rank);
     const int64_t cols = share.cols.size();
-    const int64_t step = std::max<int64_t>(kBlockElements / cols, 1);
+    const int64_t step = std::max<int64_t>({kBlockElements / cols, stored.least_block_rows, 1});
     for (int64_t first = share.rows.begin; first < share.rows.end; first += step) {
       const Block block{{first, std::min(share.rows.end, first + step)}, share.cols};
-      const int64_t rows = block.rows.size();
-      if (!is_grouped(tensor.quantization)) {
+      if (!stored.format.is_quantized()) {
         append(outputs[0], read_dense(*tensor.tensor, block, tensor.dtype).data,
-               rows * cols * size_of(tensor.dtype));
+               block.rows.size() * cols * size_of(tensor.dtype));
         continue;
       }
-      const GroupedRows out = grouped_.reserve(tensor.quantization, rows, cols);
-      if (!tensor.tensor->read_groups(block, out)) {
-        quantize_matrix(read_dense(*tensor.tensor, block, DType::F32), out, tensor.tensor->origin());
-      }
-      append(outputs[0], out.values, rows * out.stride * group_bytes(tensor.quantization));
-      append(outputs[1], out.scales, rows * out.stride * size_of(DType::F16));
+      Levels levels = tensor.tensor->read_levels(block);
+      keep_groups(levels, stored.groups_of(share.cols));
+      packed_.pack(stored.format, levels);
+      append(outputs[0], packed_.values);
+      append(outputs[1], packed_.scales);
+      if (stored.format.zero_points) append(outputs[2], packed_.zeros);
     }
+    if (rank == 0 && stored.column_groups)
+      append(outputs[stored.format.zero_points ? 3 : 2], *stored.column_groups);
+    if (rank == 0 && stored.input_scales) append(outputs.back(), *stored.input_scales);
   }
 
   File file_;
   const std::function<void(int64_t)>& on_written_;
   std::vector<std::byte> dense_;
-  GroupedBuffer grouped_;
+  PackedLevels packed_;
 };
 
 Json describe_tensors(const ShardSet& shards) {
   Json tensors;
   for (const ShardedTensor& tensor : shards.tensors) {
-    tensors[tensor.name] = {{"shape", {tensor.tensor->rows(), tensor.tensor->cols()}},
-                            {"dtype", name_of(tensor.dtype)},
-                            {"quantization", name_of(tensor.quantization)},
-                            {"axis", tensor.axis == Axis::Rows ? 0 : 1},
-                            {"shares", tensor.shares}};
+    const QuantFormat& format = tensor.tensor->quantization().format;
+    Json& fields = tensors[tensor.name];
+    fields = {{"shape", {tensor.tensor->rows(), tensor.tensor->cols()}},
+              {"dtype", name_of(tensor.dtype)},
+              {"quantization", name_of(format.element)},
+              {"axis", tensor.axis == Axis::Rows ? 0 : 1},
+              {"shares", tensor.shares}};
+    if (format.is_quantized())
+      fields.update({{"group", format.group},
+                     {"scale_dtype", name_of(format.scale_type)},
+                     {"zero_points", format.zero_points}});
   }
   return tensors;
 }
@@ -140,7 +174,7 @@ int64_t shard_bytes(const ShardSet& shards) {
 std::string write_shards(const ShardSet& shards, const std::filesystem::path& folder,
                          const std::function<void(int64_t bytes)>& on_written) {
   Json content = {{"ranks", shards.ranks},
-                  {"quantization", name_of(shards.quantization)},
+                  {"quantization", shards.quantization},
                   {"default_tokenizer", shards.default_tokenizer},
                   {"source", shards.source},
                   {"config", shards.config.json()},

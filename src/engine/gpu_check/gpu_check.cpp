@@ -28,7 +28,7 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
                               layout.ranks, layout.stage, layout.stages));
   // A debugging run replays no graph, and so checks none.
   lines.push_back(fmt::format("dtype {}, quantize {}, cache {}, deterministic {}, debugging {}",
-                              name_of(gpu.info().dtype), name_of(layout.quantization),
+                              name_of(gpu.info().dtype), model.quantization_under(layout.quantization),
                               name_of(gpu.info().kv_type), subject.options.deterministic,
                               on_any_rank(ranks.tensor(), log::debugging())));
   const StepLimits& limits = layout.limits;
@@ -37,7 +37,7 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
   std::string choices;
   for (const auto& [key, choice] : subject.gemm_table.choices()) {
     choices += fmt::format("{} {} {} {} {}\n", key.rows, key.weight.rows, key.weight.cols,
-                           name_of(key.weight.quantization), choice);
+                           name_of(key.weight.format.element), choice);
   }
   lines.push_back(choices.empty() ? "untuned" : "tuned with choices " + Checksum::of(choices));
   return lines;

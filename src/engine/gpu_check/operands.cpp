@@ -26,29 +26,56 @@ Floats RandomValues::fp8_rows(int64_t rows, int64_t cols, float bound) {
   return values;
 }
 
+namespace {
+
+// Each has few enough bits that a weight is exact in any dtype, and is about `bound` at most.
+Levels random_levels(const QuantFormat& format, int64_t rows, int64_t cols, float bound,
+                     RandomValues& random) {
+  const bool fp8 = format.element == Quantization::Fp8;
+  const int64_t most = format.element == Quantization::Int4 ? 8 : 128;
+  Levels levels;
+  levels.resize(rows, cols, format.groups(cols));
+  for (int8_t& level : levels.levels) {
+    // In fp8, the 32 values from 8 to 120, with either sign.
+    level = static_cast<int8_t>(fp8 ? 0x50 + random.below(32) + 0x80 * random.below(2)
+                                    : random.below(2 * most) - most);
+  }
+  for (float& scale : levels.scales)
+    scale =
+        std::ldexp(1.0F, std::ilogb(bound / static_cast<float>(most)) - static_cast<int>(random.below(3)));
+  for (float& zero : levels.zeros)
+    zero = format.zero_points ? static_cast<float>(random.below(129) - 64) * format.zero_unit() : 0;
+  return levels;
+}
+
+template <class Element>
+void repeat_rows(std::vector<Element>& rows) {
+  const size_t period = rows.size();
+  rows.resize(period / RepeatingWeights::kPeriod * (RepeatingWeights::kPeriod + kPackRows));
+  for (size_t i = period; i < rows.size(); ++i) rows[i] = rows[i - period];
+}
+
+}  // namespace
+
 RepeatingWeights::RepeatingWeights(const MatrixShape& shape, float bound, RandomValues& random)
     : shape_(shape) {
-  const auto [all_rows, cols, quantization] = shape;
-  values_ = quantization == Quantization::Fp8 ? random.fp8_rows(kPeriod, cols, bound)
-                                              : random.between(kPeriod * cols, -bound, bound);
-  const auto repeat = [](auto& rows) {
-    const size_t period = rows.size();
-    rows.resize(period / kPeriod * (kPeriod + kPackRows));
-    for (size_t i = period; i < rows.size(); ++i) rows[i] = rows[i - period];
-  };
-  if (is_grouped(quantization)) {
-    const int64_t groups = group_count(cols);
-    levels_.resize(kPeriod * groups * group_bytes(quantization));
-    scales_.resize(kPeriod * groups);
+  const auto [all_rows, cols, format] = shape;
+  if (format.is_quantized() && format != kFp8ByRow) {
+    const Levels levels = random_levels(format, kPeriod, cols, bound, random);
     for (int64_t row = 0; row < kPeriod; ++row) {
-      uint8_t* levels = &levels_[row * groups * group_bytes(quantization)];
-      quantize_row(quantization, &values_[row * cols], cols, levels, &scales_[row * groups]);
-      dequantize_row(quantization, levels, &scales_[row * groups], cols, &values_[row * cols]);
+      for (int64_t col = 0; col < cols; ++col)
+        values_.push_back(
+            levels.weight(format.element, row, col, format.group == 0 ? 0 : col / format.group));
     }
-    repeat(levels_);
-    repeat(scales_);
+    packed_.pack(format, levels);
+    repeat_rows(packed_.values);
+    repeat_rows(packed_.scales);
+    repeat_rows(packed_.zeros);
+  } else {
+    values_ = format == kFp8ByRow ? random.fp8_rows(kPeriod, cols, bound)
+                                  : random.between(kPeriod * cols, -bound, bound);
   }
-  repeat(values_);
+  repeat_rows(values_);
 }
 
 std::span<const float> RepeatingWeights::row(int64_t index) const {
@@ -56,24 +83,18 @@ std::span<const float> RepeatingWeights::row(int64_t index) const {
 }
 
 void RepeatingWeights::pack(Backend& backend, const PackedMatrix& matrix) const {
-  const auto [rows, cols, quantization] = matrix.shape;
-  const int64_t groups = group_count(cols);
-  std::vector<std::byte> dense;
-  if (!is_grouped(quantization)) {
-    const int64_t count = std::min(rows * cols, std::ssize(values_));
-    dense.resize(count * size_of(backend.info().dtype));
-    convert(values_.data(), DType::F32, dense.data(), backend.info().dtype, count);
-  }
+  const auto [rows, cols, format] = matrix.shape;
+  const bool takes_levels = format.is_quantized() && !packed_.values.empty();
+  const DType dtype = backend.info().dtype;
+  const int64_t count = takes_levels ? 0 : std::min(rows * cols, std::ssize(values_));
+  std::vector<std::byte> dense(count * size_of(dtype));
+  if (count > 0) convert(values_.data(), DType::F32, dense.data(), dtype, count);
   for (int64_t first = 0; first < rows; first += kPackRows) {
     const int64_t from = first % kPeriod;
-    HostRows part{first, std::min(kPackRows, rows - first)};
-    if (is_grouped(quantization)) {
-      part.values = &levels_[from * groups * group_bytes(quantization)];
-      part.scales = &scales_[from * groups];
-    } else {
-      part.values = &dense[from * cols * size_of(backend.info().dtype)];
-    }
-    backend.memory().pack(matrix, part);
+    const Range part{first, std::min(first + kPackRows, rows)};
+    backend.memory().pack(matrix, takes_levels
+                                      ? HostRows::of(part, packed_, matrix.shape, from)
+                                      : HostRows{first, part.size(), &dense[from * cols * size_of(dtype)]});
   }
 }
 
@@ -102,6 +123,12 @@ const float* TrialMemory::floats(const Floats& values) {
   std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
   backend_.memory().upload(data, values.data(), std::ssize(values) * 4);
   return reinterpret_cast<const float*>(data);
+}
+
+const int32_t* TrialMemory::integers(const std::vector<int32_t>& values) {
+  std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
+  backend_.memory().upload(data, values.data(), std::ssize(values) * 4);
+  return reinterpret_cast<const int32_t*>(data);
 }
 
 PackedMatrix TrialMemory::weights(const RepeatingWeights& weights, const MatrixShape& shape) {

@@ -44,8 +44,7 @@ class RepeatingWeights {
   MatrixShape shape_;
   // kPeriod + kPackRows rows, so that the rows of any one pack() follow each other.
   Floats values_;
-  std::vector<uint8_t> levels_;  // For int8 and int4, as are the scales.
-  std::vector<uint16_t> scales_;
+  PackedLevels packed_;  // Empty if the back end is given values_.
 };
 
 // Owns what a trial allocates on one back end.
@@ -61,6 +60,7 @@ class TrialMemory {
   Matrix matrix_like(const Matrix& original, Memory use = Memory::Scratch);
   Caches caches(const PerCache<int32_t>& blocks, const PerCache<int64_t>& block_bytes);
   const float* floats(const Floats& values);
+  const int32_t* integers(const std::vector<int32_t>& values);
   PackedMatrix weights(const RepeatingWeights& weights, const MatrixShape& shape);
 
   // `values` holds whole rows, which repeat until the matrix is full. What lies between rows becomes NaN.

@@ -1,5 +1,7 @@
 #include "engine/gpu_check/stand_in.h"
 
+#include <algorithm>
+
 #include "backend/lone_group.h"
 #include "engine/gpu_check/comparison.h"
 #include "engine/gpu_check/trials.h"
@@ -41,7 +43,9 @@ double try_whole_steps(Backend& gpu, Backend& plain, const ModelSource& source, 
   StandIn model(gpu, source, stand_in);
   // The bits should be equal, but cuBLASLt does not promise that between a graph and a stream. One rounding
   // that went the other way could then move an FP8 value by 2^-4.
-  const bool rounds_to_fp8 = stand_in.quantization == Quantization::Fp8 || gpu.info().kv_type == KvType::Fp8;
+  const std::vector<MatrixShape> gemms = source.needs(gpu, stand_in).workload.gemms;
+  const bool rounds_to_fp8 =
+      std::ranges::count(gemms, kFp8ByRow, &MatrixShape::format) > 0 || gpu.info().kv_type == KvType::Fp8;
   Comparison comparison(rounds_to_fp8 ? 0x1p-4 : tolerance_for(gpu.info().dtype), lone_group());
   for (size_t i = 0; i < expected.size(); ++i) {
     comparison.compare_rows(model.run(model.steps()[i]), expected[i], model.result_width());

@@ -56,7 +56,16 @@ class LinearTrial {
         weights_(call.weight.shape, 2 / std::sqrt(static_cast<float>(call.in.cols)), random_),
         inputs_(fp8() ? random_.fp8_rows(kInputPeriod, call.in.cols, 2)
                       : random_.between(kInputPeriod * call.in.cols, -2, 2)),
-        bias_(random_.between(kWeightPeriod, -1, 1)) {}
+        bias_(random_.between(kWeightPeriod, -1, 1)) {
+    if (call.weight.input_order == nullptr) return;
+    order_.resize(call.weight.shape.cols, -1);
+    std::iota(order_.begin(), order_.begin() + call.in.cols, 0);
+    for (int64_t col = std::ssize(order_) - 1; col > 0; --col)
+      std::swap(order_[col], order_[random_.below(col + 1)]);
+    // Powers of two, so that the scaled inputs are exact in any dtype.
+    input_scales_.resize(call.weight.input_scales != nullptr ? order_.size() : 0);
+    for (float& scale : input_scales_) scale = random_.below(2) == 0 ? 0.5F : 1.0F;
+  }
 
   double run() {
     const Floats expected = expected_rows();
@@ -67,6 +76,8 @@ class LinearTrial {
     args.out = memory.matrix_like(call_.out, call_.reduce ? Memory::Collective : Memory::Scratch);
     args.in = memory.matrix_like(call_.in);
     args.weight = memory.weights(weights_, weights_.shape());
+    if (!order_.empty()) args.weight.input_order = memory.integers(order_);
+    if (!input_scales_.empty()) args.weight.input_scales = memory.floats(input_scales_);
     if (call_.bias != nullptr) args.bias = memory.floats(whole_bias());
     memory.write(args.in, inputs_);
     // In a model a kernel follows the sum over ranks at once, and may start early. So a norm does here, and
@@ -106,7 +117,7 @@ class LinearTrial {
   }
 
  private:
-  bool fp8() const { return call_.weight.shape.quantization == Quantization::Fp8; }
+  bool fp8() const { return call_.weight.shape.format == kFp8ByRow; }
   bool has_bias_at(int64_t row) const { return row >= call_.bias_from; }
 
   Floats whole_bias() const {
@@ -116,10 +127,22 @@ class LinearTrial {
     return bias;
   }
 
+  Floats ordered_inputs() const {
+    if (order_.empty()) return inputs_;
+    Floats ordered;
+    for (int64_t row = 0; row < kInputPeriod; ++row) {
+      for (size_t col = 0; col < order_.size(); ++col) {
+        const float input = order_[col] < 0 ? 0 : inputs_[row * call_.in.cols + order_[col]];
+        ordered.push_back(input_scales_.empty() ? input : input * input_scales_[col]);
+      }
+    }
+    return ordered;
+  }
+
   // One period of rows by one period of columns.
   Floats multiply_on_cpu(Activation activation, bool biased) const {
     Backend& cpu = setting_.cpu;
-    const MatrixShape shape{kWeightPeriod, call_.in.cols};
+    const MatrixShape shape{kWeightPeriod, call_.weight.shape.cols};
     const int64_t cols = is_gate(activation) ? kWeightPeriod / 2 : kWeightPeriod;
     cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .samples = 1},
                  .vocab = 1,
@@ -133,7 +156,7 @@ class LinearTrial {
         .reduce = call_.reduce,
         .out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective),
         .cap = call_.cap};
-    memory.write(args.in, inputs_);
+    memory.write(args.in, ordered_inputs());
     cpu.executor().run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.ops().linear(args); });
     return memory.read(args.out);
   }
@@ -178,6 +201,8 @@ class LinearTrial {
   RepeatingWeights weights_;
   Floats inputs_;  // One period, as is the bias.
   Floats bias_;
+  std::vector<int32_t> order_;  // These two are as in PackedMatrix, or empty.
+  Floats input_scales_;
 };
 
 }  // namespace

@@ -34,8 +34,7 @@ MemoryPlan plan_without_cache(const PlanQuestion& q, const StepLimits& limits, i
   plan.layout.ranks = q.sizes.tensor;
   plan.layout.stage = stage;
   plan.layout.stages = q.sizes.stages;
-  const bool asked = q.options.quantization != Quantization::None;
-  plan.layout.quantization = asked ? q.options.quantization : q.source.info().stored_quantization;
+  plan.layout.quantization = q.options.quantization;
   plan.layout.limits = limits;
   plan.needs = q.source.needs(q.backend, plan.layout);
   plan.workspace_bytes = q.backend.workspace_bytes(plan.needs.workload);
@@ -184,7 +183,8 @@ std::string explain_misfit(const PlanQuestion& q) {
     break;
   }
   // Matrices, which are nearly all of the weights, take half the room in 16 bits.
-  if (q.backend.info().dtype == DType::F32 && least.layout.quantization == Quantization::None &&
+  if (q.backend.info().dtype == DType::F32 &&
+      q.source.info().quantization_under(q.options.quantization) == "none" &&
       least.total_bytes() - least.needs.weight_bytes * 49 / 100 <= q.budget) {
     suggest("--dtype fp16 or bf16");
   }

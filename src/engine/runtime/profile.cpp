@@ -25,7 +25,7 @@ std::optional<ProfileEntry> parse_entry(const Json& entry) {
   };
   return ProfileEntry{entry.at("device").get<std::string>(),
                       *dtype,
-                      {count("rows"), {count("outputs"), count("inputs"), *quantization}},
+                      {count("rows"), {count("outputs"), count("inputs"), {*quantization}}},
                       entry.at("choice").get<std::string>(),
                       entry.at("seconds").get<double>(),
                       entry.at("default_seconds").get<double>()};
@@ -69,7 +69,7 @@ void write_profile(const std::filesystem::path& path, const Profile& profile) {
   for (const auto& [identity, e] : latest) {
     file["entries"].push_back({{"device", e->device},
                                {"dtype", name_of(e->dtype)},
-                               {"quantize", name_of(e->key.weight.quantization)},
+                               {"quantize", name_of(e->key.weight.format.element)},
                                {"rows", e->key.rows},
                                {"outputs", e->key.weight.rows},
                                {"inputs", e->key.weight.cols},

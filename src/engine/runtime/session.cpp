@@ -11,6 +11,7 @@
 #include "engine/gpu_check/gpu_check.h"
 #include "engine/runtime/device.h"
 #include "engine/runtime/profile.h"
+#include "models/loading/adapter.h"
 #include "models/loading/given_tokenizer.h"
 
 namespace lockstep {
@@ -30,18 +31,23 @@ bool has_tokenizer_files(const std::filesystem::path& folder) {
 }
 
 std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& options, int tensor_ranks) {
-  const OpenOptions how{.ranks = tensor_ranks, .fallback_config = options.fallback_config};
   const bool needs_weights = options.weight_files == WeightFiles::Needed;
+  ModelFolders found;
   const std::filesystem::path folder = find_once(world, [&] {
-    return resolve_model(options.model, needs_weights ? Fetch::Model : Fetch::Config, options.revision);
+    found = resolve_model_and_adapter(options.model, options.revision, options.lora,
+                                      needs_weights ? Fetch::Model : Fetch::Config);
+    return found.model;
   });
+  const std::filesystem::path adapter = find_once(world, [&] { return found.adapter; });
+  OpenOptions how{.ranks = tensor_ranks, .fallback_config = options.fallback_config};
   // A hub model's folder may hold only some of its weights.
   const bool checks_weights =
       options.weight_files == WeightFiles::CheckedIfThere && folder == options.model && holds_weights(folder);
   bool config_will_do = !needs_weights && !checks_weights && is_described_by_config(folder);
   world.all().broadcast(&config_will_do, sizeof(config_will_do));  // Hosts may differ in what they hold.
-  if (config_will_do) return open_config(folder);
+  if (config_will_do) return open_config(folder, adapter);
   world.on_first_rank([&] { require_one_model(folder, how); });
+  how.adapter = adapter;
   return open_model(folder, how);
 }
 
@@ -86,9 +92,9 @@ std::filesystem::path find_tokenizer(World& world, const RunOptions& options, co
     return find_once(world, [&] { return resolve_model(options.tokenizer, Fetch::Tokenizer, revision); });
   }
   const std::string name = source.default_tokenizer();
-  if (name.empty()) return source.folder();
+  if (name.empty()) return source.tokenizer_folder();
   return find_once(world, [&] {
-    if (has_tokenizer_files(source.folder())) return source.folder();
+    if (has_tokenizer_files(source.tokenizer_folder())) return source.tokenizer_folder();
     try {
       log::info("this checkpoint ships no tokenizer; using {} (--tokenizer names another)", name);
       return resolve_model(name, Fetch::Tokenizer);
@@ -104,7 +110,7 @@ std::unique_ptr<Tokenizer> open_tokenizer(const std::filesystem::path& folder, c
   if (folder.empty()) return nullptr;
   return options.tokenizer.empty()
              ? load_tokenizer(folder, source.info().family)
-             : load_given_tokenizer(options.tokenizer, folder, source.folder(), source.info());
+             : load_given_tokenizer(options.tokenizer, folder, source.tokenizer_folder(), source.info());
 }
 
 Session::Session(World& world, RunOptions options)
@@ -144,7 +150,7 @@ void Session::load() {
   const MemoryPlan& plan = memory_plan();
   log::info("weights: {}, stored as {}; run as {}, quantization {}, cache {}",
             options_.preset.empty() ? source_->folder().string() : "random", name_of(info().stored_dtype),
-            name_of(backend_->info().dtype), name_of(plan.layout.quantization),
+            name_of(backend_->info().dtype), info().quantization_under(plan.layout.quantization),
             info().has_attention() ? name_of(backend_->info().kv_type) : "fp32");
   if (backend_->info().capabilities.has_variants && wants_gpu_check(world_))
     check_gpu(world_, layout_, *backend_, {*source_, plan.layout, options_});

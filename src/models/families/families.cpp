@@ -5,6 +5,7 @@
 
 #include "checkpoint/layouts/multimodal.h"
 #include "core/error.h"
+#include "models/int4_rules.h"
 
 namespace lockstep {
 namespace {
@@ -53,6 +54,7 @@ void note_attention(const AttentionSpec& attention, const JsonObject& config, Mo
 
 Architecture read_family(const Family& family, const JsonObject& config) {
   Architecture architecture{family.read(config)};
+  add_int4_rules(architecture.spec);
   const ModelSpec& spec = architecture.spec;
   ModelInfo& info = architecture.info;
   info.family = family.model_type;
@@ -105,9 +107,6 @@ std::vector<Family>& families() {
 }
 
 Architecture read_architecture(const JsonObject& config) {
-  if (config.has("quantization_config")) {
-    config.refuse("quantization_config", "an unquantized checkpoint, which --quantize can then shrink");
-  }
   for (const char* key : {"per_layer_config", "pruned_heads"}) {
     if (!config.object(key).keys().empty()) config.refuse(key, "{}, since no family reads it");
   }

@@ -12,7 +12,7 @@ class Attention final : public LayerBlock {
  public:
   Attention(Builder& builder, const AttentionSpec& spec)
       : share_(builder, spec),
-        in_(share_.declare_input(builder, spec)),
+        in_(share_.declare_input(builder, spec, share_.input_rows(spec))),
         head_norms_(share_.declare_norms(builder, spec)),
         vkq_(builder.activations("vkq", share_.width())) {
     output_.add(spec.out, share_.q_rows());
@@ -20,7 +20,7 @@ class Attention final : public LayerBlock {
 
   void forward(const Pass& pass, const AddNormArgs& norm, LinearArgs output) const override {
     const Matrix vkq = pass.rows_of(vkq_);
-    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, vkq));
+    in_.run_after_norm(pass.ops, pass.step, norm, vkq);
     const AttentionArgs attention = share_.args(pass, vkq);
     if (head_norms_ != nullptr) {
       pass.ops.group_norm({.x = vkq.columns(share_.k_column(), vkq.cols - share_.k_column()),
@@ -35,7 +35,7 @@ class Attention final : public LayerBlock {
 
  private:
   AttentionShare share_;
-  Linear in_;
+  StackedLinears in_;
   const float* head_norms_;
   Matrix vkq_;
 };
@@ -107,20 +107,30 @@ AttentionShare::AttentionShare(Builder& builder, const AttentionSpec& spec) {
   pages_ = builder.reserve_pages(spec.cache(), args_.kv_heads, spec.head_dim);
 }
 
-Linear AttentionShare::declare_input(Builder& builder, const AttentionSpec& spec, const Fused& more) const {
+Fused AttentionShare::input_rows(const AttentionSpec& spec) const {
   Fused in;
   for (const Range rows : kv_) in.add(spec.v, rows);
   for (const Range rows : kv_) in.add(spec.k, rows);
   in.add(spec.q, q_);
-  in.weights.insert(in.weights.end(), more.weights.begin(), more.weights.end());
-  in.biases.insert(in.biases.end(), more.biases.begin(), more.biases.end());
+  return in;
+}
+
+StackedLinears AttentionShare::declare_input(Builder& builder, const AttentionSpec& spec,
+                                             const Fused& rows) const {
   // The keys' bias is zeroed where no rotation touches it. There it adds the same to all scores of a query,
   // which softmax cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would
   // use up a 16-bit cache's digits. Before a norm of the keys, or a cap on scores, it does count.
   const bool cancels = spec.k_norm.absent() && spec.score_cap == 0;
-  const Range zeroed = cancels ? Range{k_column(), q_column()} : Range{};
-  return {builder.matrix(in.weights),
-          builder.floats(in.biases, {.zeroed = {zeroed, args_.head_dim, args_.rotary_dim}})};
+  Range zeroed = cancels ? Range{k_column(), q_column()} : Range{};
+  StackedLinears input;
+  for (const Fused& part : builder.cut_by_quantization(rows)) {
+    input.parts.push_back(
+        {builder.matrix(part.weights),
+         builder.floats(part.biases, {.zeroed = {zeroed, args_.head_dim, args_.rotary_dim}})});
+    const int64_t done = input.parts.back().weight.shape.rows;
+    zeroed = {zeroed.begin - done, zeroed.end - done};
+  }
+  return input;
 }
 
 const float* AttentionShare::declare_norms(Builder& builder, const AttentionSpec& spec) const {

@@ -46,8 +46,9 @@ class AttentionShare {
   int64_t q_column() const { return 2 * k_column(); }
   Range q_rows() const { return q_; }  // Of spec.q, and so the inputs of spec.out.
 
-  // Declares that product, with the rows of `more` after its own.
-  Linear declare_input(Builder& builder, const AttentionSpec& spec, const Fused& more = {}) const;
+  Fused input_rows(const AttentionSpec& spec) const;
+  // Declares that product. `rows` are input_rows(), and perhaps more after them.
+  StackedLinears declare_input(Builder& builder, const AttentionSpec& spec, const Fused& rows) const;
   // Declares the norms' weights for the columns [k | q]. Null if there are none.
   const float* declare_norms(Builder& builder, const AttentionSpec& spec) const;
   AttentionArgs args(const Pass& pass, const Matrix& vkq) const;

@@ -27,6 +27,14 @@ struct Linear {
   }
 };
 
+// Products of one input, whose outputs lie side by side. There are several only where the rows of one weight
+// would be quantized in different ways.
+struct StackedLinears {
+  std::vector<Linear> parts;
+
+  void run_after_norm(Ops& ops, const Step& step, const AddNormArgs& norm, const Matrix& out) const;
+};
+
 // What is known of a block before it is built for a rank.
 struct BlockFacts {
   std::string kind;  // Its sizes, and the options that decide which kernels it calls.

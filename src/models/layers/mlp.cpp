@@ -39,7 +39,9 @@ std::unique_ptr<LayerBlock> MlpSpec::build(Builder& builder) const {
 
 // Where the width allows, cuts fall between quantization groups, which also keeps rows aligned.
 Range MlpSpec::own_columns(const Builder& builder) const {
-  const int64_t unit = width % kQuantGroup == 0 && width >= kQuantGroup * builder.ranks() ? kQuantGroup : 1;
+  const auto fits = [&](int64_t unit) { return width % unit == 0 && width >= unit * builder.ranks(); };
+  const int64_t group = builder.input_group(down.weight);
+  const int64_t unit = fits(group) ? group : fits(kChunkCols) ? kChunkCols : 1;
   const Range units = builder.share(width / unit);
   return {units.begin * unit, units.end * unit};
 }

@@ -11,18 +11,20 @@ class Parallel final : public LayerBlock {
       : heads_(builder, attention), activation_(mlp.activation) {
     if (!attention.k_norm.absent()) fail("internal error: a parallel block has no norms of its heads");
     const Range columns = mlp.own_columns(builder);
+    Fused rows = heads_.input_rows(attention);
     if (mlp_norm.weight.absent()) {
       if (is_gate(activation_)) fail("internal error: a gated MLP in parallel needs its own norm");
-      Fused up;
-      up.add(mlp.up, columns);
-      in_ = heads_.declare_input(builder, attention, up);
+      Fused all = rows;
+      all.add(mlp.up, columns);
+      if (builder.cut_by_quantization(all).size() == 1) rows = all;
+      is_fused_ = rows.weights.size() == all.weights.size();
       biased_heads_ = !(attention.k.bias.absent() && attention.v.bias.absent() && attention.q.bias.absent());
-    } else {
-      in_ = heads_.declare_input(builder, attention);
-      mlp_norm_ = Norm::of(builder, mlp_norm);
-      up_ = mlp.declare_up(builder);
-      residual_copy_ = builder.fp32_activations("residual copy", mlp.up.weight.cols());
     }
+    in_ = heads_.declare_input(builder, attention, rows);
+    mlp_norm_ = Norm::of(builder, mlp_norm);
+    if (!is_fused_) up_ = mlp.declare_up(builder);
+    if (!mlp_norm.weight.absent())
+      residual_copy_ = builder.fp32_activations("residual copy", mlp.up.weight.cols());
     wide_ = builder.activations("vkq and mlp", heads_.width() + columns.size());
     output_.add(attention.out, heads_.q_rows());
     output_.add(mlp.down, columns);
@@ -33,14 +35,19 @@ class Parallel final : public LayerBlock {
     const Matrix vkq = wide.columns(0, heads_.width());
     const AttentionArgs attention = heads_.args(pass, vkq);
     output.in = wide.columns(heads_.q_column(), wide.cols - heads_.q_column());
-    if (!up_) {
-      LinearArgs in = in_.args(norm.out, wide, activation_);
+    if (is_fused_) {
+      LinearArgs in = in_.parts.front().args(norm.out, wide, activation_);
       in.activation_from = vkq.cols;
       in.bias_from = biased_heads_ ? 0 : vkq.cols;
       return pass.ops.norm_mlp(pass.step, {norm, in, attention, output});
     }
-    pass.ops.norm_linear(pass.step, norm, in_.args(norm.out, vkq));
+    in_.run_after_norm(pass.ops, pass.step, norm, vkq);
     pass.ops.attention(pass.step, attention);
+    const LinearArgs up = up_.args(norm.out, wide.columns(vkq.cols, wide.cols - vkq.cols), activation_);
+    if (residual_copy_.cols == 0) {
+      pass.ops.linear(up);
+      return pass.ops.linear(output);
+    }
     // The MLP's own norm of the same residual. add_norm always writes a residual, so it gets a scratch one.
     const AddNormArgs again{.delta = norm.residual,
                             .first = true,
@@ -50,20 +57,19 @@ class Parallel final : public LayerBlock {
                             .weight = mlp_norm_.weight,
                             .norm_bias = mlp_norm_.bias,
                             .out = norm.out};
-    const Matrix hidden = wide.columns(vkq.cols, wide.cols - vkq.cols);
-    pass.ops.norm_mlp(pass.step,
-                      {.norm = again, .up = up_->args(norm.out, hidden, activation_), .down = output});
+    pass.ops.norm_mlp(pass.step, {.norm = again, .up = up, .down = output});
   }
 
  private:
   AttentionShare heads_;
   Activation activation_;
-  Linear in_;
+  StackedLinears in_;
+  bool is_fused_ = false;  // in_ is one product, which gives the MLP's columns too.
   bool biased_heads_ = false;
   Norm mlp_norm_;
-  std::optional<Linear> up_;  // Unless in_ gives the MLP's columns too.
-  Matrix residual_copy_;
-  Matrix wide_;  // [v | k | q | mlp]
+  Linear up_;             // Unless is_fused_.
+  Matrix residual_copy_;  // Only if the MLP has a norm of its own.
+  Matrix wide_;           // [v | k | q | mlp]
 };
 
 }  // namespace

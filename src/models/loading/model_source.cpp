@@ -5,10 +5,12 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/layouts/detect.h"
 #include "checkpoint/layouts/hugging_face.h"
+#include "checkpoint/quantizers/scheme.h"
 #include "checkpoint/shards/shards.h"
 #include "core/error.h"
 #include "models/families/families.h"
 #include "models/loading/loader.h"
+#include "models/loading/merging.h"
 #include "models/loading/presets.h"
 #include "models/loading/stored_model.h"
 
@@ -37,7 +39,7 @@ class ArchitectureSource : public ModelSource {
     arenas.collective = Arena(memory, Memory::Collective, sizes.collective.used_bytes());
     arenas.weights = Arena(memory, Memory::Weights, sizes.weights.used_bytes());
     arenas.scratch = Arena(memory, Memory::Scratch, sizes.scratch.used_bytes());
-    Builder builder(&backend, layout, arenas);
+    Builder builder(&backend, layout, architecture().quantized, arenas);
     auto model = std::make_unique<Model>(builder, spec());
 
     for (const auto& [formula, positions, data] : builder.position_tables()) {
@@ -62,7 +64,7 @@ class ArchitectureSource : public ModelSource {
     if (layout.stages > info().layers) {
       fail("this model has {} layers, too few for {} pipeline stages", info().layers, layout.stages);
     }
-    Builder builder(&backend, layout, arenas);
+    Builder builder(&backend, layout, architecture().quantized, arenas);
     const Model declared(builder, spec());
     ModelNeeds needs = builder.needs();
     needs.workload.vocab = info().vocab;
@@ -75,6 +77,7 @@ class CheckpointSource final : public ArchitectureSource {
   explicit CheckpointSource(StoredModel model) : model_(std::move(model)) {}
 
   std::filesystem::path folder() const override { return model_.checkpoint.folder; }
+  std::filesystem::path tokenizer_folder() const override { return tokenizer_folder_of(model_.checkpoint); }
   std::string default_tokenizer() const override { return model_.checkpoint.default_tokenizer; }
   std::string fingerprint(Coverage coverage) const override {
     return fingerprint_of(model_.checkpoint, coverage);
@@ -91,12 +94,6 @@ class CheckpointSource final : public ArchitectureSource {
   StoredModel model_;
 };
 
-DType stated_dtype(const JsonObject& config) {
-  const std::string name = config.text("dtype", config.text("torch_dtype", ""));
-  if (name == "bfloat16" || name == "bf16") return DType::BF16;
-  return name == "float16" || name == "fp16" ? DType::F16 : DType::F32;
-}
-
 // Random weights in the shape that a config gives.
 class RandomSource final : public ArchitectureSource {
  public:
@@ -106,11 +103,17 @@ class RandomSource final : public ArchitectureSource {
         architecture_(read_architecture(checkpoint_.config)),
         fingerprint_(Checksum::of(checkpoint_.config.dump())) {
     architecture_.info.stored_dtype = stated_dtype(checkpoint_.config);
-    for (const auto& [source, is_matrix] : list_sources(architecture_))
+    architecture_.info.stored_quantization = checkpoint_.quantization;
+    // Only the tensors would show which matrices are quantized. In nearly all checkpoints it is the layers'.
+    const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint_.config);
+    for (const auto& [source, role] : list_sources(architecture_)) {
       architecture_.info.parameters += source.rows() * source.cols();
+      if (scheme && role == MatrixRole::Layer) architecture_.quantized[source.name()] = {scheme->usual};
+    }
   }
 
   std::filesystem::path folder() const override { return checkpoint_.folder; }
+  std::filesystem::path tokenizer_folder() const override { return tokenizer_folder_of(checkpoint_); }
   std::string default_tokenizer() const override { return checkpoint_.default_tokenizer; }
   std::string fingerprint(Coverage /*coverage*/) const override { return fingerprint_; }
   std::string files_stamp() const override { return fingerprint_; }
@@ -140,8 +143,14 @@ bool is_described_by_config(const std::filesystem::path& folder) {
   return !has_other_layout && std::filesystem::exists(folder / "config.json");
 }
 
-std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder) {
-  return std::make_unique<RandomSource>(open_hugging_face_config(folder));
+std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder,
+                                         const std::filesystem::path& adapter) {
+  Checkpoint checkpoint = open_hugging_face_config(folder);
+  if (!adapter.empty()) {
+    const AdapterMerger changes_the_config(adapter, checkpoint, read_architecture(checkpoint.config).spec,
+                                           nullptr);
+  }
+  return std::make_unique<RandomSource>(std::move(checkpoint));
 }
 
 std::unique_ptr<ModelSource> open_preset(const std::string& name, int64_t layers) {

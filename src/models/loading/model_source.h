@@ -15,8 +15,9 @@ class ModelSource {
 
   virtual const ModelInfo& info() const = 0;
   virtual const ModelSpec& spec() const = 0;
-  // The folder with its files, and with its tokenizer if it ships one. Empty for a preset.
+  // The folder with its files, and the one with its tokenizer if it ships one. Empty for a preset.
   virtual std::filesystem::path folder() const = 0;
+  virtual std::filesystem::path tokenizer_folder() const = 0;
   // The Hugging Face Hub name of the tokenizer to use, for a layout that ships none; otherwise empty.
   virtual std::string default_tokenizer() const = 0;
   // Changes when the config or the weights do, but not when the folder moves. It reads the files.
@@ -36,6 +37,7 @@ class ModelSource {
 struct OpenOptions {
   int ranks = 1;  // Where a folder holds several N-gpu folders, this one is preferred.
   std::optional<JsonObject> fallback_config;  // For a folder that does not record its own.
+  std::filesystem::path adapter;              // The folder of a LoRA adapter to merge, if any.
 };
 
 // Throws if the folder holds several models, or one in several forms that would give different results. It
@@ -48,7 +50,8 @@ std::unique_ptr<ModelSource> open_model(const std::filesystem::path& folder, con
 // open_model().
 bool is_described_by_config(const std::filesystem::path& folder);
 // For planning: the folder's model with random weights, whether or not it holds its own.
-std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder);
+std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder,
+                                         const std::filesystem::path& adapter);
 
 // Random weights in a published model's shape. `layers` above 0 shortens it.
 std::unique_ptr<ModelSource> open_preset(const std::string& name, int64_t layers);

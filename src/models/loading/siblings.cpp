@@ -15,8 +15,13 @@ namespace fs = std::filesystem;
 
 Sibling as_stored(const StoredModel& model) {
   const Checkpoint& checkpoint = model.checkpoint;
-  return {model, model.architecture.info.stored_dtype, checkpoint.quantization, checkpoint.folder,
-          checkpoint.source};
+  const auto has_zero_points = [](const auto& entry) { return entry.second.format.zero_points; };
+  return {model,
+          model.architecture.info.stored_dtype,
+          checkpoint.quantization,
+          checkpoint.folder,
+          checkpoint.source,
+          std::ranges::any_of(model.architecture.quantized, has_zero_points)};
 }
 
 std::string tokenizer_fingerprint(const fs::path& folder) {
@@ -37,9 +42,9 @@ bool equal_blocks(const Tensor& a, const Tensor& b, const Block& block) {
   return bytes_of(a) == bytes_of(b);
 }
 
-// Quantization groups start at the first column of a rank's share, so conversions for different rank counts
-// may round a value differently. Each is off by at most one quantization step, and no step exceeds the row's
-// largest magnitude / levels. So the two may differ by twice that.
+// A conversion that is yet to be made has only its originals to compare, and in version 1 of the shards the
+// rank count affects the rounding. Each value is off by at most one quantization step, and no step exceeds
+// the row's largest magnitude / levels. So the two may differ by twice that.
 bool equal_within_rounding(const Tensor& a, const Tensor& b, const Block& block, Quantization quantization) {
   const std::vector<float> ours = a.read_floats(block);
   const std::vector<float> theirs = b.read_floats(block);
@@ -58,18 +63,14 @@ bool equal_within_rounding(const Tensor& a, const Tensor& b, const Block& block,
 
 // The name of the first tensor that differs, or nothing.
 std::string differing_tensor(const Sibling& a, const Sibling& b) {
-  for (const Weight& weight : list_weights(a.model.architecture, {.quantization = a.quantization})) {
-    for (const Segment& segment : weight.segments) {
-      if (segment.source.absent()) continue;
-      const Tensor& ours = *a.model.sources.at(segment.source.name());
-      const Tensor& theirs = *b.model.sources.at(segment.source.name());
-      const auto equal = [&](const Block& block) {
-        const Quantization quantization = weight.shape.quantization;
-        return is_grouped(quantization) ? equal_within_rounding(ours, theirs, block, quantization)
-                                        : equal_blocks(ours, theirs, block);
-      };
-      if (!std::ranges::all_of(ours.row_blocks(), equal)) return segment.source.name();
-    }
+  for (const auto& [name, ours] : a.model.sources) {
+    const Tensor& theirs = *b.model.sources.at(name);
+    const bool exactly = !theirs.is_quantized() || (a.quantization != "int8" && a.quantization != "int4");
+    const auto equal = [&](const Block& block) {
+      return exactly ? equal_blocks(*ours, theirs, block)
+                     : equal_within_rounding(*ours, theirs, block, theirs.quantization().format.element);
+    };
+    if (!std::ranges::all_of(ours->row_blocks(), equal)) return name;
   }
   return "";
 }
@@ -78,13 +79,15 @@ std::string differing_tensor(const Sibling& a, const Sibling& b) {
 std::string difference(const Sibling& a, const Sibling& b) {
   if (a.model.checkpoint.config.dump() != b.model.checkpoint.config.dump()) return "their configs differ";
   if (a.quantization != b.quantization)
-    return fmt::format("their quantizations are {} and {}", name_of(a.quantization), name_of(b.quantization));
+    return fmt::format("their quantizations are {} and {}", a.quantization, b.quantization);
+  if (a.quantization == "int4" && a.has_zero_points != b.has_zero_points)
+    return "one holds the int4 of an earlier release, which rounded differently";
   if (a.dtype != b.dtype) return fmt::format("their types are {} and {}", name_of(a.dtype), name_of(b.dtype));
   if (tokenizer_fingerprint(a.tokenizer_folder) != tokenizer_fingerprint(b.tokenizer_folder))
     return "their tokenizers differ";
   if (!a.source.empty() && a.source == b.source) return "";
   // Quantized weights can be compared only roughly, and a fine-tuned copy might pass.
-  if (!a.source.empty() && !b.source.empty() && a.quantization != Quantization::None)
+  if (!a.source.empty() && !b.source.empty() && a.quantization != "none")
     return "they were quantized from different files";
   const std::string tensor = differing_tensor(a, b);
   return tensor.empty() ? "" : fmt::format("their weights differ, first in {}", tensor);

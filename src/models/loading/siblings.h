@@ -10,9 +10,10 @@ namespace lockstep {
 struct Sibling {
   const StoredModel& model;
   DType dtype;
-  Quantization quantization;
+  std::string quantization;  // As in Checkpoint.
   std::filesystem::path tokenizer_folder;
-  std::string source;  // The original checkpoint's fingerprint, if known. Equal ones imply equal weights.
+  std::string source;    // The original checkpoint's fingerprint, if known. Equal ones imply equal weights.
+  bool has_zero_points;  // Which tells today's int4 from that of version 1 of the shards.
 };
 
 // Throws unless each N-gpu folder in `folder`, other than `target`, holds the same as `converted`.

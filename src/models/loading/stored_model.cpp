@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <array>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <set>
 
 #include "checkpoint/layouts/detect.h"
+#include "checkpoint/reordered.h"
 #include "checkpoint/views.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "models/families/families.h"
+#include "models/loading/merging.h"
 
 namespace lockstep {
 namespace {
@@ -43,16 +46,19 @@ void take_head_for_missing_embedding(TensorMap& tensors, const ModelSpec& spec) 
 }
 
 // The matrix that `source` describes, as a view of the stored tensor.
-TensorPtr take_apart(TensorPtr tensor, const Source& source) {
-  tensor->expect_shape(source.shape);
-  if (source.transposed) tensor = transposed(tensor);
-  if (source.part.name.empty()) return tensor;
-  std::vector<TensorPtr> runs;
-  for (int64_t run = 0; run < source.part.rows / source.part.run; ++run) {
-    const int64_t first = source.part.first + run * source.part.period;
-    runs.push_back(sliced(tensor, Axis::Rows, {first, first + source.part.run}));
-  }
-  return joined(runs, Axis::Rows);
+TensorPtr take_apart(const TensorPtr& tensor, const Source& source) {
+  const bool turned_already = source.transposed && tensor->quantization().rows_are_outputs;
+  tensor->expect_shape(turned_already ? Shape{source.shape[1], source.shape[0]} : source.shape);
+  return rows_of_part(source.transposed && !turned_already ? transposed(tensor) : tensor, source.part);
+}
+
+// AutoGPTQ gave every quantized module a bias, of zeros if it had none.
+bool is_bias_of_zeros(const TensorMap& tensors, const std::string& name) {
+  if (!name.ends_with(".bias")) return false;
+  const auto weight = tensors.find(name.substr(0, name.rfind('.')) + ".weight");
+  if (weight == tensors.end() || !weight->second->is_quantized()) return false;
+  const Tensor& bias = *tensors.at(name);
+  return std::ranges::all_of(bias.read_floats(bias.all()), [](float value) { return value == 0; });
 }
 
 // Masks and rotary frequencies, which older versions of transformers saved beside the weights.
@@ -67,7 +73,8 @@ bool is_buffer(std::string_view name) {
 void check_unused(const StoredModel& model, const std::set<std::string>& used) {
   const ModelSpec& spec = model.architecture.spec;
   for (const auto& [name, tensor] : model.checkpoint.tensors) {
-    if (used.contains(name) || is_buffer(name) || (spec.tied_head && name == spec.head.weight.tensor))
+    if (used.contains(name) || is_buffer(name) || (spec.tied_head && name == spec.head.weight.tensor) ||
+        is_bias_of_zeros(model.checkpoint.tensors, name))
       continue;
     const std::string dotted = "." + name;
     if (dotted.find(".h.") != std::string::npos || dotted.find(".layers.") != std::string::npos) {
@@ -79,28 +86,57 @@ void check_unused(const StoredModel& model, const std::set<std::string>& used) {
 }
 
 // Finds a tensor for each of the model's weights, and fills in the info that follows from them.
-void bind_sources(StoredModel& model) {
+void bind_sources(StoredModel& model, AdapterMerger* adapter) {
   const Checkpoint& checkpoint = model.checkpoint;
   std::set<std::string> used;
   std::map<DType, int64_t> parameters;
-  for (const auto& [source, is_matrix] : list_sources(model.architecture)) {
+  for (const auto& [source, role] : list_sources(model.architecture)) {
     const std::string name = checkpoint.holds_segments ? source.name() : source.tensor;
     const auto found = find_tensor(checkpoint.tensors, name);
-    if (found == checkpoint.tensors.end()) {
+    const bool is_stored = found != checkpoint.tensors.end();
+    const TensorPtr replacement = adapter != nullptr ? adapter->replacement_of(source) : nullptr;
+    if (!is_stored && !replacement) {
       fail("{} has no tensor {}, which {} calls for", checkpoint.folder.string(), name,
            checkpoint.config.origin());
     }
-    if (checkpoint.holds_segments) found->second->expect_shape({source.rows(), source.cols()});
-    model.sources[source.name()] =
-        checkpoint.holds_segments ? found->second : take_apart(found->second, source);
-    used.insert(found->first);
-    parameters[found->second->dtype()] += is_matrix ? source.rows() * source.cols() : 0;
+    if (is_stored) used.insert(found->first);
+    TensorPtr matrix = replacement ? replacement : found->second;
+    if (checkpoint.holds_segments && !replacement) {
+      matrix->expect_shape({source.rows(), source.cols()});
+    } else {
+      matrix = take_apart(matrix, source);
+    }
+    if (adapter != nullptr) matrix = adapter->updated(matrix, source);
+    model.sources[source.name()] = matrix;
+    // peft keeps its copies in fp32, which says nothing of the type that the model wants.
+    if (role) parameters[(is_stored ? found->second : matrix)->dtype()] += source.rows() * source.cols();
     model.architecture.info.parameters += source.rows() * source.cols();
   }
+  if (adapter != nullptr) adapter->require_all_used(checkpoint);
   check_unused(model, used);
   const auto fewer = [](const auto& a, const auto& b) { return a.second < b.second; };
   model.architecture.info.stored_dtype = std::max_element(parameters.begin(), parameters.end(), fewer)->first;
   model.architecture.info.stored_quantization = checkpoint.quantization;
+}
+
+// An MLP's hidden units may be numbered in any order. With desc_act, the order that brings each group of the
+// last matrix together spares every step a gather, and gives each rank whole groups and not a bit of all.
+void sort_by_groups(const MlpSpec& mlp, TensorMap& sources) {
+  TensorPtr& down = sources.at(mlp.down.weight.name());
+  const auto groups = down->quantization().column_groups;
+  const auto is_unquantized = [&](const Source& source) {
+    return !source.absent() && !sources.at(source.name())->is_quantized();
+  };
+  if (!groups || std::ranges::is_sorted(*groups) || down->quantization().input_scales ||
+      is_unquantized(mlp.gate.weight) || is_unquantized(mlp.up.weight))
+    return;
+  const auto order = std::make_shared<std::vector<int32_t>>(groups->size());
+  std::iota(order->begin(), order->end(), 0);
+  std::ranges::stable_sort(*order, {}, [&](int32_t col) { return (*groups)[col]; });
+  down = with_columns_in(order, down);
+  for (const Source* source : {&mlp.gate.weight, &mlp.gate.bias, &mlp.up.weight, &mlp.up.bias}) {
+    if (!source->absent()) sources.at(source->name()) = with_rows_in(order, sources.at(source->name()));
+  }
 }
 
 }  // namespace
@@ -116,7 +152,22 @@ StoredModel open_stored_model(const std::filesystem::path& folder, const OpenOpt
     config = config.with("tie_word_embeddings", false);
     model.architecture = read_architecture(config);
   }
-  bind_sources(model);
+  std::optional<AdapterMerger> adapter;
+  if (!options.adapter.empty()) {
+    const TensorMap& tensors = model.checkpoint.tensors;
+    const auto embedding = find_tensor(tensors, model.architecture.spec.embedding.tensor);
+    adapter.emplace(options.adapter, model.checkpoint, model.architecture.spec,
+                    embedding != tensors.end() ? embedding->second : nullptr);
+    model.architecture = read_architecture(config);
+  }
+  bind_sources(model, adapter ? &*adapter : nullptr);
+  for (const LayerSpec& layer : model.architecture.spec.layers) {
+    if (const auto* mlp = layer.feed_forward ? std::get_if<MlpSpec>(&layer.feed_forward->block) : nullptr)
+      sort_by_groups(*mlp, model.sources);
+  }
+  for (const auto& [name, tensor] : model.sources) {
+    if (tensor->is_quantized()) model.architecture.quantized[name] = tensor->quantization();
+  }
   return model;
 }
 

@@ -56,16 +56,15 @@ constexpr int weights_per_load(Quantization q) {
   return q == Quantization::None ? 8 : q == Quantization::Int4 ? 32 : 16;
 }
 
-// Vector `part` of the weights in one load, as T. FP8's scale is left for the epilogue.
-template <class T, Quantization kFormat>
-__device__ __forceinline__ uint4 operand(uint4 bits, int part, float scale) {
+// Vector `part` of the weights in one load, as T. Without kGrouped they are unquantized, or else kFp8ByRow,
+// whose scale is left for the epilogue.
+template <class T, Quantization kFormat, bool kGrouped>
+__device__ __forceinline__ uint4 operand(uint4 bits, int part, GroupHeader header, DType scale_type) {
   const uint2 bytes = part % 2 == 0 ? uint2{bits.x, bits.y} : uint2{bits.z, bits.w};
-  if constexpr (kFormat == Quantization::None) {
+  if constexpr (kGrouped) {
+    return pack8<T>(widen_levels<kFormat, false>(bytes, part >= 2, header, scale_type));
+  } else if constexpr (kFormat == Quantization::None) {
     return bits;
-  } else if constexpr (kFormat == Quantization::Int8) {
-    return pack8<T>(unpack_int8(bytes, scale));
-  } else if constexpr (kFormat == Quantization::Int4) {
-    return pack8<T>(unpack_int4(bytes, part >= 2, scale));
   } else if constexpr (std::is_same_v<T, __half>) {
     return fp8_to_half8(bytes);
   } else {
@@ -85,8 +84,8 @@ __device__ __forceinline__ void prefetch_rows(const Weights& w, int first_row, i
 }
 
 // The plain kernel for few tokens fits twice on a multiprocessor, so that a short matrix takes one wave.
-template <class T, Quantization kFormat, int kRowTiles, int kTokenTiles>
-__global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grouped(kFormat) ? 2 : 1)
+template <class T, Quantization kFormat, bool kGrouped, int kRowTiles, int kTokenTiles>
+__global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !kGrouped ? 2 : 1)
     gemv_kernel(const GemvParams p) {
   constexpr int kPerLoad = weights_per_load(kFormat);
   constexpr int kTokens = kTokenTiles * kTileTokens;
@@ -118,7 +117,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grou
 #pragma unroll 1
     for (int step = span * kSpanSteps; step < (span + 1) * kSpanSteps; step += kAhead) {
       uint4 bits[kAhead][2 * kRowTiles] = {};
-      float scales[kAhead][2 * kRowTiles] = {};
+      GroupHeader headers[kAhead][2 * kRowTiles] = {};
       [[maybe_unused]] uint4 early_inputs[kAhead];
       const int first_load = step * 4 + quarter;
 #pragma unroll
@@ -129,7 +128,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grou
           for (int r = 0; r < 2 * kRowTiles; ++r) {
             bits[s][r] =
                 ptx::load_streaming(w.values + row_of(r) * w.row_bytes + first_load * 16 + s * kStepBytes);
-            if constexpr (is_grouped(kFormat)) scales[s][r] = group_scale(w, row_of(r), load * kPerLoad);
+            if constexpr (kGrouped) headers[s][r] = fetch_header(w, row_of(r), load * kPerLoad);
           }
         }
         if constexpr (kInputsAhead) early_inputs[s] = load_input(0, load * kPerLoad);
@@ -142,7 +141,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grou
           const int col = (first_load + s * 4) * kPerLoad + part * kVector;
           uint4 a[2 * kRowTiles];
 #pragma unroll
-          for (int r = 0; r < 2 * kRowTiles; ++r) a[r] = operand<T, kFormat>(bits[s][r], part, scales[s][r]);
+          for (int r = 0; r < 2 * kRowTiles; ++r)
+            a[r] = operand<T, kFormat, kGrouped>(bits[s][r], part, headers[s][r], w.format.scale_type);
 #pragma unroll
           for (int t = 0; t < kTokenTiles; ++t) {
             if (t > 0 && t * kTileTokens >= tokens) break;
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grou
       for (int warp = 0; warp < warps; ++warp) {
         total = {total.x + partial[warp][token][within], total.y + partial[warp][token][within + 1]};
       }
-      if constexpr (kFormat == Quantization::Fp8) {
+      if constexpr (kFormat == Quantization::Fp8 && !kGrouped) {
         // Rounded by itself, or only some variants of this kernel might fuse it with the bias.
         total = {__fmul_rn(total.x, row_scale(w, row)), __fmul_rn(total.y, row_scale(w, row + 1))};
       }
@@ -190,7 +190,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !is_grou
   }
 }
 
-template <class T, Quantization kFormat>
+template <class T, Quantization kFormat, bool kGrouped>
 void launch_gemv(const Queue& queue, const GemvParams& p) {
   // A matrix with few rows makes few blocks, so each gets more warps to keep as many loads in flight.
   const int64_t most_warps = p.weights.rows <= 8192 ? kMaxWarps : kMaxWarps / 2;
@@ -204,16 +204,17 @@ void launch_gemv(const Queue& queue, const GemvParams& p) {
           .y = ceil_div(p.in.rows, tokens),
           .threads = warps * kWarp,
           .shared_bytes = warps * tokens * kTileRows * 4},
-         narrow ? gemv_kernel<T, kFormat, 1, 1> : gemv_kernel<T, kFormat, 2, 4>, p);
+         narrow ? gemv_kernel<T, kFormat, kGrouped, 1, 1> : gemv_kernel<T, kFormat, kGrouped, 2, 4>, p);
 }
 
 template <class T>
 void launch_gemv(const Queue& queue, const GemvParams& p) {
-  switch (p.weights.quantization) {
-    case Quantization::None: return launch_gemv<T, Quantization::None>(queue, p);
-    case Quantization::Int8: return launch_gemv<T, Quantization::Int8>(queue, p);
-    case Quantization::Int4: return launch_gemv<T, Quantization::Int4>(queue, p);
-    case Quantization::Fp8: return launch_gemv<T, Quantization::Fp8>(queue, p);
+  if (p.weights.format == kFp8ByRow) return launch_gemv<T, Quantization::Fp8, false>(queue, p);
+  switch (p.weights.format.element) {
+    case Quantization::None: return launch_gemv<T, Quantization::None, false>(queue, p);
+    case Quantization::Int8: return launch_gemv<T, Quantization::Int8, true>(queue, p);
+    case Quantization::Int4: return launch_gemv<T, Quantization::Int4, true>(queue, p);
+    case Quantization::Fp8: return launch_gemv<T, Quantization::Fp8, true>(queue, p);
   }
 }
 

@@ -148,6 +148,30 @@ __global__ void __launch_bounds__(kMaxThreads) copy_rows_kernel(const CopyParams
   }
 }
 
+struct GatherParams {
+  Matrix from;
+  const int32_t* columns;
+  const float* scales;
+  Matrix to;
+};
+
+__global__ void __launch_bounds__(kMaxThreads) gather_columns_kernel(const GatherParams p) {
+  await_inputs();
+  for (int col = thread_id() * kVector; col < p.to.cols; col += thread_count() * kVector) {
+    uint32_t bits[kVector];
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) {
+      const int32_t source = p.columns[col + i];
+      bits[i] = source < 0 ? 0 : fetch1(p.from, blockIdx.x, source);
+    }
+    Floats v;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i)
+      v[i] = widen(bits[i], p.from.dtype) * (p.scales != nullptr ? p.scales[col + i] : 1);
+    store8(p.to, blockIdx.x, col, v);
+  }
+}
+
 __global__ void __launch_bounds__(kMaxThreads) sum_rows_kernel(const CopyParams p) {
   await_inputs();
   const int64_t col = (int64_t{blockIdx.x} * thread_count() + thread_id()) * kVector;
@@ -204,6 +228,12 @@ void group_norm_rows(const Queue& queue, const GroupNormArgs& args, GroupNormPas
 void copy_rows(const Queue& queue, const Matrix& from, const int32_t* rows, const Matrix& to) {
   launch(queue, "the row copy", {.x = to.rows, .threads = row_threads(to.cols)}, copy_rows_kernel,
          CopyParams{from, rows, to});
+}
+
+void gather_columns(const Queue& queue, const Matrix& from, const int32_t* columns, const float* scales,
+                    const Matrix& to) {
+  launch(queue, "the ordering of inputs", {.x = to.rows, .threads = row_threads(to.cols)},
+         gather_columns_kernel, GatherParams{from, columns, scales, to});
 }
 
 void sum_rows(const Queue& queue, const Matrix& parts, const Matrix& to) {

@@ -18,6 +18,11 @@ void group_norm_rows(const Queue& queue, const GroupNormArgs& args, GroupNormPas
 // to[i] = from[rows[i]], or from[i] if `rows` is null. Columns that only `to` has become zero.
 void copy_rows(const Queue& queue, const Matrix& from, const int32_t* rows, const Matrix& to);
 
+// Column j of `to` becomes column columns[j] of `from`, times scales[j] unless that is null. It becomes zero
+// where columns[j] is -1. to.cols is a multiple of 8.
+void gather_columns(const Queue& queue, const Matrix& from, const int32_t* columns, const float* scales,
+                    const Matrix& to);
+
 // The one row of `to` becomes the sum of the rows of `parts`, added in order in fp32.
 void sum_rows(const Queue& queue, const Matrix& parts, const Matrix& to);
 

@@ -63,23 +63,23 @@ __global__ void __launch_bounds__(kMaxThreads) randomize_kernel(const RandomPara
     Floats even;
 #pragma unroll
     for (int i = 0; i < kVector; ++i) even[i] = (bits.word[i / 2] >> (i % 2 * 16) & 0xffffU) * 0x1p-15F - 1;
-    if (w.quantization == Quantization::None) {
+    const Quantization element = w.format.element;
+    if (element == Quantization::None) {
       store8(Matrix{values, w.dtype, 1, w.padded_cols, 0}, 0, col, scaled(even, p.bound));
-    } else if (w.quantization == Quantization::Fp8) {
+    } else if (element == Quantization::Fp8) {
       *reinterpret_cast<uint2*>(values + col) = pack_fp8(scaled(even, kFp8Max));
-      if (col == 0) reinterpret_cast<float*>(w.scales)[row] = p.bound / kFp8Max;
+    } else if (element == Quantization::Int8) {
+      *reinterpret_cast<uint2*>(values + col) = {bits.word[0], bits.word[1]};
     } else {
-      const bool int8 = w.quantization == Quantization::Int8;
-      if (int8) {
-        *reinterpret_cast<uint2*>(values + col) = {bits.word[0], bits.word[1]};
-      } else {
-        *reinterpret_cast<uint32_t*>(values + col / 2) = bits.word[0];
-      }
-      if (col % kQuantGroup == 0) {
-        reinterpret_cast<uint16_t*>(w.scales + row * w.row_scale_bytes)[col / kQuantGroup] =
-            static_cast<uint16_t>(pack2<__half>(p.bound / (int8 ? 128 : 8), 0));
-      }
+      *reinterpret_cast<uint32_t*>(values + col / 2) = bits.word[0];
     }
+  }
+  const float largest = w.format.element == Quantization::Fp8    ? kFp8Max
+                        : w.format.element == Quantization::Int8 ? 128
+                                                                 : 8;
+  for (int group = thread_id(); group < w.row_groups; group += thread_count()) {
+    store1(scales_of(w), row, group, p.bound / largest);
+    if (w.format.zero_points) w.zeros[int64_t{row} * w.row_groups + group] = std::byte{0};
   }
 }
 
@@ -87,30 +87,32 @@ __global__ void __launch_bounds__(kMaxThreads) randomize_kernel(const RandomPara
 
 Weights weights_of(const PackedMatrix& matrix, DType dtype) {
   const MatrixShape& shape = matrix.shape;
+  const QuantFormat& format = shape.format;
   Weights w{.values = matrix.data,
+            .input_order = matrix.input_order,
+            .input_scales = matrix.input_scales,
             .dtype = dtype,
-            .quantization = shape.quantization,
+            .format = format,
             .rows = static_cast<int>(shape.rows),
             .cols = static_cast<int>(shape.cols),
             .padded_rows = static_cast<int>(round_up(shape.rows, kTileRows)),
-            .padded_cols = static_cast<int>(round_up(shape.cols, kQuantGroup))};
-  if (is_grouped(shape.quantization)) {
-    w.row_bytes = group_count(shape.cols) * group_bytes(shape.quantization);
-    w.row_scale_bytes = group_count(shape.cols) * 2;
-  } else if (shape.quantization == Quantization::Fp8) {
-    w.row_bytes = w.padded_cols;
-    w.row_scale_bytes = sizeof(float);
-  } else {
-    w.row_bytes = w.padded_cols * size_of(dtype);
+            .padded_cols = static_cast<int>(round_up(shape.cols, kChunkCols))};
+  w.row_bytes = format.is_quantized() ? format.value_bytes(shape.cols) : w.padded_cols * size_of(dtype);
+  w.row_groups = format.is_quantized() ? static_cast<int>(format.groups(shape.cols)) : 0;
+  if (format.group > 0)
+    w.group_reciprocal = ceil_div(int64_t{1} << Weights::kReciprocalBits, format.group / kChunkCols);
+  if (matrix.data != nullptr) {
+    w.scales = matrix.data + w.value_bytes();
+    w.zeros = w.scales + w.scale_bytes();
   }
-  if (matrix.data != nullptr) w.scales = matrix.data + w.value_bytes();
   return w;
 }
 
 Weights Weights::row_range(int64_t first, int64_t count) const {
   Weights part = *this;
   part.values += first * row_bytes;
-  part.scales += first * row_scale_bytes;
+  part.scales += first * row_scale_bytes();
+  part.zeros += first * row_zero_bytes();
   part.rows = static_cast<int>(count);
   part.padded_rows = static_cast<int>(round_up(count, kTileRows));
   return part;

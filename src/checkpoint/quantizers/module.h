@@ -1,0 +1,53 @@
+#pragma once
+
+#include "checkpoint/quantizers/scheme.h"
+#include "checkpoint/raw_tensor.h"
+
+namespace lockstep {
+
+// The tensors of one quantized module, such as model.layers.0.mlp.up_proj, which its reader takes out of the
+// checkpoint one by one. `part` is the last word of a tensor's name.
+class QuantizedModule {
+ public:
+  // `main_part` holds the levels.
+  QuantizedModule(TensorMap& tensors, const std::string& name, const std::string& main_part);
+
+  const std::string& name() const { return name_; }
+  const std::string& origin() const { return origin_; }
+  bool has(const std::string& part) const { return tensors_.contains(name_ + "." + part); }
+  TensorPtr take(const std::string& part);
+  RawTensorPtr take_raw(const std::string& part, const std::vector<std::string>& types);
+  // Takes a list of each column's group, which must be below `groups`.
+  std::vector<int32_t> take_column_groups(const std::string& part, int64_t cols, int64_t groups);
+
+ private:
+  TensorMap& tensors_;
+  std::string name_;
+  std::string origin_;
+};
+
+// Throws unless the tensor has this shape, which the module's other tensors imply.
+void expect_part_shape(const Tensor& tensor, const Shape& expected);
+
+// Field `index` of a row of words that each hold 32 / bits of them, the first in the lowest bits.
+inline int field_of(const uint32_t* words, int64_t index, int bits) {
+  return static_cast<int>(words[index * bits / 32] >> (index * bits % 32) & ((1U << bits) - 1));
+}
+
+// All fields of a word, each less half of its range, as the first 32 / bits bytes of the result.
+inline uint64_t levels_of_word(uint32_t word, int bits) {
+  if (bits == 8) return word ^ 0x80808080U;
+  uint64_t bytes = word;
+  bytes = (bytes | bytes << 16) & 0x0000ffff0000ffffU;
+  bytes = (bytes | bytes << 8) & 0x00ff00ff00ff00ffU;
+  bytes = (bytes | bytes << 4) & 0x0f0f0f0f0f0f0f0fU;
+  return (bytes + 0x7878787878787878U) ^
+         0x8080808080808080U;  // Adds 128 - 8 and takes 128 away, with no carry.
+}
+
+// Each gives the module's weight, as a matrix [outputs, inputs].
+TensorPtr read_packed_by_column(QuantizedModule& module, const QuantScheme& scheme,
+                                const TensorPtr& input_divisors);
+TensorPtr read_packed_by_row(QuantizedModule& module, const QuantScheme& scheme, DType model_dtype);
+
+}  // namespace lockstep

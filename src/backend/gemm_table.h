@@ -12,12 +12,16 @@ namespace lockstep {
 // Steps have any number of rows, so one entry serves all counts up to a power of two.
 int64_t row_bucket(int64_t rows);
 
+// Formats that are multiplied in the same ways share their tuning, whatever their groups and scales. These
+// are the names of such kinds: that of their element, but "fp8-groups" for any FP8 other than kFp8ByRow.
+std::string_view tuning_kind(const QuantFormat& format);
+std::optional<QuantFormat> format_of_tuning_kind(std::string_view name);  // Any one of that kind.
+
 struct GemmKey {
   int64_t rows = 0;  // A row_bucket().
   MatrixShape weight;
 
-  // Formats with one type of element share an entry: their groups and scales hardly change which way is best.
-  auto identity() const { return std::tuple(rows, weight.rows, weight.cols, weight.format.element); }
+  auto identity() const { return std::tuple(rows, weight.rows, weight.cols, tuning_kind(weight.format)); }
   auto operator<=>(const GemmKey& other) const { return identity() <=> other.identity(); }
   bool operator==(const GemmKey& other) const { return identity() == other.identity(); }
 };

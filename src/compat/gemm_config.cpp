@@ -72,16 +72,16 @@ void FoundGemmConfig::advise(Session& session, const GemmSizes& run) const {
   if (!exists_) return;
   Backend& backend = session.backend();
   const std::string device = backend.tuner().identity();
-  std::set<MatrixShape> shapes;
+  std::set<GemmKey> shapes;  // For any number of rows.
   std::set<GemmKey> usable;
   for (const ProfileEntry& entry : profile_) {
-    shapes.insert(entry.key.weight);
+    shapes.insert({0, entry.key.weight});
     if (entry.device == device && entry.dtype == backend.info().dtype) usable.insert(entry.key);
   }
   if (std::ranges::all_of(needed, [&](const GemmKey& key) { return usable.contains(key); })) return;
 
   const bool same_model =
-      std::ranges::all_of(needed, [&](const GemmKey& key) { return shapes.contains(key.weight); });
+      std::ranges::all_of(needed, [&](const GemmKey& key) { return shapes.contains({0, key.weight}); });
   const char* problem = profile_.empty() ? "holds nothing that this run can use"
                         : !same_model ? "was tuned for sizes that do not match this model and its rank count"
                         : usable.empty() ? "was tuned for another device, thread count or data_type"

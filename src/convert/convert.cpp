@@ -56,12 +56,13 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
   return shards;
 }
 
-// The fingerprint of the original checkpoint, for ShardSet::source. Shards made from shards inherit it,
-// unless they gain an adapter or may be rounded a second time, and so differ from a direct conversion of the
+// The fingerprint of the original checkpoint and its adapter, for ShardSet::source. Shards made from shards
+// inherit it, unless they may be rounded a second time and so differ from a direct conversion of the
 // original.
 std::string source_of(const Checkpoint& checkpoint, const ConvertOptions& options) {
-  if (!checkpoint.holds_segments) return fingerprint_of(checkpoint, Coverage::Whole);
-  const bool may_round_twice = options.dtype || checkpoint.quantization != "none" || !options.adapter.empty();
+  if (!checkpoint.holds_segments || !options.adapter.empty())
+    return fingerprint_of(checkpoint, Coverage::Whole);
+  const bool may_round_twice = options.dtype || checkpoint.quantization != "none";
   return may_round_twice ? "" : checkpoint.source;
 }
 

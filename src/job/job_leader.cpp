@@ -146,6 +146,12 @@ void JobLeader::review_earlier(Session& session) {
   } else {
     kept_ = attempts.review(now, *input_);
   }
+  if (earlier.version == 1 && session.options().quantization == Quantization::Int4 &&
+      session.info().stored_quantization != "int4") {
+    log::warn(
+        "this job began with an earlier release's int4, and the rest get today's more exact weights. For one "
+        "kind throughout, use --overwrite");
+  }
   if (kept_.retried > 0) {
     log::info("running {} failed request(s) again. Meanwhile the results after them wait in {}{}",
               kept_.retried, job_.output, kPendingSuffix);

@@ -7,6 +7,7 @@ import pytest
 from checkpoint_files import (
     assert_matches,
     convert,
+    convert_arguments,
     copy_of,
     edit_json,
     mean_error,
@@ -130,6 +131,29 @@ def test_an_adapter_may_add_tokens_and_bring_its_tokenizer(tmp_path):
         assert new["prompt_logprobs"] == old["prompt_logprobs"]
 
 
+def test_the_copies_that_peft_writes_of_a_saved_module_change_nothing(tmp_path):
+    tensors = read_adapter("saved-modules")
+    head = tensors["base_model.model.lm_head.weight"]
+    tensors["base_model.model.lm_head.modules_to_save.weight"] = head
+    tensors["base_model.model.lm_head.original_module.weight"] = head[::-1]
+    assert_matches_peft("saved-modules", adapter=with_tensors(tmp_path, "saved-modules", tensors))
+
+
+def test_the_tensors_decide_what_stays_tied(tmp_path):
+    adapter = copy_of("adapters/saved-head-tied", tmp_path)
+    edit_json(adapter / "adapter_config.json", ensure_weight_tying=True)
+    assert_matches_peft("saved-head-tied", adapter=adapter)
+
+
+def test_a_faint_adapter_makes_shards_no_sibling_of_their_base(tmp_path):
+    adapter = copy_of("adapters/llama", tmp_path)
+    edit_json(adapter / "adapter_config.json", lora_alpha=0.01)
+    plain = convert("llama-head48", tmp_path / "plain", 1)
+    convert(plain, tmp_path / "both", 1, "--quantize", "int4")
+    arguments = [*convert_arguments(plain, tmp_path / "both", 2), "--quantize", "int4", "--lora", adapter]
+    assert "quantized from different files" in error_of(*arguments)
+
+
 def test_resume_notices_a_changed_adapter(tmp_path):
     adapter = copy_of("adapters/llama", tmp_path)
     job = Job(tmp_path, 5, model="llama-head48")
@@ -169,6 +193,7 @@ def test_what_cannot_be_merged_exactly_is_refused(model, name, reason):
         ({"init_lora_weights": "pissa_niter_4"}, "pissa"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"task_type": "SEQ_CLS"}, 'task_type is "SEQ_CLS"'),
         ({"r": 99}, "gives it 99"),
         ({"lora_alpha": "16"}, "lora_alpha"),
         ({"alpha_pattern": {"(": 2}}, "is no regex"),

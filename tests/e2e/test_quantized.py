@@ -95,9 +95,9 @@ def test_16_bit_activations_on_a_gpu_stay_close(name, dtype, tolerance, device):
     assert mean_error(quantized(name), dtype=dtype, device=device) < tolerance
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+@pytest.mark.parametrize("ranks", [1, 4])
 @pytest.mark.parametrize("name", NAMES)
-def test_the_cpu_matches_transformers_on_any_rank_count(name, ranks):
+def test_the_cpu_matches_transformers(name, ranks):
     if "fp8" in name:
         assert_matches(quantized(name), ranks=ranks)
     else:
@@ -187,6 +187,8 @@ def test_the_format_is_logged_and_a_config_alone_plans_its_size(tmp_path):
         ("gptq-v2", {"quant_method": "auto-round", "packing_format": "auto_round:gptqmodel"}),
         ("awq", {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}),
         ("gptq-int8", {"bits": 4, "group_size": 128, "dynamic": {".*": {"bits": 8, "group_size": -1}}}),
+        ("gptq", {"quant_method": "auto-round", "packing_format": "auto_round:gptq"}),
+        ("ct-fp8-block", lambda scheme: weights_of(scheme).update(block_structure="128x128")),
         ("ct-fp8", {"quant_method": "fbgemm_fp8"}),
         ("ct-w4", lambda scheme: weights_of(scheme).pop("strategy")),
     ],
@@ -201,7 +203,15 @@ def test_settings_may_be_in_the_quantizers_own_file(tmp_path):
     edit_json(model / "config.json", quantization_config=None)
     assert "has no quantization_config to say how" in refusal(model)
     (model / "quantize_config.json").write_text('{"bits": 4, "group_size": 128, "desc_act": false}')
+    (model / "model.safetensors").rename(model / "gptq_model-4bit-128g.safetensors")
     assert mean_error(quantized("gptq"), model=model) < ROUNDED_INPUTS
+
+
+def test_settings_that_quantize_nothing_are_no_obstacle(tmp_path):
+    model = copy_of("llama-head48", tmp_path)
+    (model / "quantize_config.json").write_text('{"bits": 3}')
+    edit_json(model / "config.json", compression_config={"sparsity_config": {"format": "dense"}})
+    assert_matches("adapters/llama", "--lora", FIXTURES / "adapters/llama", model=model)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@
 #include "checkpoint/formats/torch_file.h"
 #include "checkpoint/layouts/multimodal.h"
 #include "checkpoint/layouts/original_mamba.h"
-#include "checkpoint/quantizers/scheme.h"
 #include "checkpoint/quantizers/translate.h"
 #include "core/error.h"
 #include "core/file.h"
@@ -32,18 +31,31 @@ JsonObject with_generation_tokens(JsonObject config, const fs::path& path) {
 }
 
 // Early releases of the quantizers wrote their settings only to a file of their own, as NVIDIA's still may.
-JsonObject with_quantizers_file(const JsonObject& config, const fs::path& folder) {
-  if (config.has("quantization_config")) return config;
+// Such a file may also be left over beside unquantized weights.
+JsonObject with_quantizers_file(const Checkpoint& checkpoint) {
+  const JsonObject& config = checkpoint.config;
+  if (config.object("quantization_config").has("quant_method") || !has_quantized_modules(checkpoint.tensors))
+    return config;
   for (const auto& [name, method] : {std::pair{"quantize_config.json", "gptq"},
                                      {"quant_config.json", "awq"},
                                      {"hf_quant_config.json", "modelopt"}}) {
-    if (!fs::exists(folder / name)) continue;
-    JsonObject settings = JsonObject::read(folder / name);
+    if (!fs::exists(checkpoint.folder / name)) continue;
+    JsonObject settings = JsonObject::read(checkpoint.folder / name);
     if (settings.has("quantization")) settings = settings.object("quantization");
     return config.with("quantization_config",
                        settings.with("quant_method", settings.text("quant_method", method)).json());
   }
   return config;
+}
+
+// What AutoGPTQ calls its file unless told otherwise, such as gptq_model-4bit-128g.safetensors.
+std::optional<fs::path> find_auto_gptq_weights(const fs::path& folder) {
+  if (!fs::exists(folder / "quantize_config.json")) return std::nullopt;
+  std::vector<std::string> names = names_in(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return !name.starts_with("gptq_model-") || !(name.ends_with("g.safetensors") || name.ends_with("g.bin"));
+  });
+  return names.size() == 1 ? std::optional(folder / names.front()) : std::nullopt;
 }
 
 void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tensor) {
@@ -91,7 +103,7 @@ std::optional<fs::path> find_hugging_face_weights(const fs::path& folder) {
                            "pytorch_model.bin.index.json"}) {
     if (fs::exists(folder / name)) return folder / name;
   }
-  return std::nullopt;
+  return find_auto_gptq_weights(folder);
 }
 
 std::vector<fs::path> hugging_face_weight_files(const fs::path& weights) {
@@ -113,9 +125,6 @@ Checkpoint open_hugging_face_config(const fs::path& folder) {
     checkpoint.config = translate_original_mamba(checkpoint.config);
     checkpoint.default_tokenizer = "EleutherAI/gpt-neox-20b";
   }
-  checkpoint.config = with_quantizers_file(checkpoint.config, folder);
-  if (const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint.config))
-    checkpoint.quantization = scheme->name;
   checkpoint.config = with_generation_tokens(checkpoint.config, folder / "generation_config.json");
   return checkpoint;
 }
@@ -138,6 +147,7 @@ Checkpoint open_hugging_face(const fs::path& folder) {
     if (const std::optional<std::string> text_name = text_name_of(name))
       add_once(checkpoint.tensors, *text_name, tensor);
   }
+  checkpoint.config = with_quantizers_file(checkpoint);
   translate_quantized_modules(checkpoint);
   // The original Mamba's name, which some of its conversions kept.
   rename_tensor(checkpoint.tensors, "backbone.embedding.weight", "backbone.embeddings.weight");

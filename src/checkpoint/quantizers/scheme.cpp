@@ -43,6 +43,8 @@ int64_t group_size(const JsonObject& config, const std::string& key, int64_t fal
 }
 
 ScaleBlock block_size(const JsonObject& config, const std::string& key) {
+  // Early releases of compressed-tensors wrote the usual size as text.
+  if (config.has_text(key) && config.text(key) == "128x128") return {128, 128};
   const std::vector<int64_t> sizes = config.integers(key);
   const auto in_range = [](int64_t size) { return size > 0 && size <= kMaxDimension; };
   if (sizes.size() != 2 || !std::ranges::all_of(sizes, in_range) || sizes[1] % kChunkCols != 0)
@@ -55,7 +57,8 @@ QuantScheme packed_by_column(const JsonObject& config, Packing packing) {
   const Quantization element = integer_element(config, config.has("w_bit") ? "w_bit" : "bits", !awq);
   const int64_t group = group_size(config, config.has("q_group_size") ? "q_group_size" : "group_size", 128);
   one_of(config, "pack_dtype", {"int32"});
-  for (const char* key : {"rotation", "rotation_config", "activation", "adapter"}) require_unset(config, key);
+  for (const char* key : {"rotation", "rotation_config", "spinquant_config", "activation", "adapter"})
+    require_unset(config, key);
   return {awq ? "awq" : "gptq", packing, {{1, group}}, {element, group, DType::F16, true}};
 }
 
@@ -78,10 +81,15 @@ QuantScheme read_auto_round(const JsonObject& config) {
   const std::string key =
       config.has("backend") && !config.has("packing_format") ? "backend" : "packing_format";
   if (!config.has(key)) refuse_format(config, key, "the name of a packing");
-  const std::string packing = one_of(
-      config, key, {"auto_round:auto_gptq", "auto_round:auto_awq", "auto_round:gptqmodel", "auto_round"});
-  if (packing == "auto_round:auto_awq") return packed_by_column(config, Packing::Awq);
-  return packed_by_column(config, packing == "auto_round:auto_gptq" ? Packing::Gptq : Packing::GptqV2);
+  const std::string packing = config.text(key);
+  const auto is = [&](const std::string& name) {
+    return packing == "auto_round:" + name || packing == "auto_round:auto_" + name;
+  };
+  if (is("awq")) return packed_by_column(config, Packing::Awq);
+  if (is("gptq")) return packed_by_column(config, Packing::Gptq);
+  if (!is("gptqmodel") && packing != "auto_round")
+    refuse_format(config, key, "one of auto-round's AWQ and GPTQ packings");
+  return packed_by_column(config, Packing::GptqV2);
 }
 
 QuantScheme read_fp8(const JsonObject& config) {
@@ -132,10 +140,12 @@ std::optional<QuantScheme> read_quant_scheme(const JsonObject& model_config) {
       model_config.has("quantization_config") ? "quantization_config" : "compression_config";
   if (!model_config.has(key)) return std::nullopt;
   const JsonObject config = model_config.object(key);
+  if (key == "compression_config")
+    return read_compressed_tensors(config);  // That package's early name for it.
   if (!config.has("quant_method")) {
     const bool bitsandbytes = config.has("load_in_4bit") || config.has("load_in_8bit");
     fail("{}: {} {}, which Lockstep does not read. {}", config.origin(), key,
-         bitsandbytes ? "is that of bitsandbytes" : "has no quant_method, as in MLX's format",
+         bitsandbytes ? "is that of bitsandbytes" : "has no quant_method. That may be MLX's format",
          kOtherFormatAdvice);
   }
   if (config.has_text("quant_algo") && config.text("quant_algo") != "FP8")

@@ -41,6 +41,12 @@ TensorPtr take_input_divisors(TensorMap& tensors, const std::string& module) {
 
 }  // namespace
 
+bool has_quantized_modules(const TensorMap& tensors) {
+  return std::ranges::any_of(tensors, [](const auto& entry) {
+    return holds_levels(module_and_part(entry.first).second, *entry.second);
+  });
+}
+
 void translate_quantized_modules(Checkpoint& checkpoint) {
   TensorMap& tensors = checkpoint.tensors;
   std::vector<std::pair<std::string, std::string>> modules;
@@ -66,6 +72,7 @@ void translate_quantized_modules(Checkpoint& checkpoint) {
                                  : read_packed_by_column(module, *scheme, take_input_divisors(tensors, name));
     const auto [entry, added] = tensors.emplace(name + ".weight", weight);
     if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), weight->origin());
+    checkpoint.quantization = scheme->name;
   }
 }
 

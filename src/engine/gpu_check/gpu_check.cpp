@@ -31,13 +31,18 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
                               name_of(gpu.info().dtype), model.quantization_under(layout.quantization),
                               name_of(gpu.info().kv_type), subject.options.deterministic,
                               on_any_rank(ranks.tensor(), log::debugging())));
+  // Tensors may be quantized in ways that the config does not show.
+  std::string matrices;
+  for (const MatrixShape& shape : subject.source.needs(gpu, layout).workload.gemms)
+    matrices += fmt::format("{} {} {}\n", shape.rows, shape.cols, describe(shape.format));
+  lines.push_back("matrices " + Checksum::of(matrices));
   const StepLimits& limits = layout.limits;
   lines.push_back(fmt::format("up to {} rows, {} sequences and {} positions", row_bucket(limits.rows),
                               row_bucket(limits.runs), row_bucket(limits.positions)));
   std::string choices;
   for (const auto& [key, choice] : subject.gemm_table.choices()) {
     choices += fmt::format("{} {} {} {} {}\n", key.rows, key.weight.rows, key.weight.cols,
-                           name_of(key.weight.format.element), choice);
+                           tuning_kind(key.weight.format), choice);
   }
   lines.push_back(choices.empty() ? "untuned" : "tuned with choices " + Checksum::of(choices));
   return lines;

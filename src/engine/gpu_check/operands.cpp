@@ -28,7 +28,7 @@ Floats RandomValues::fp8_rows(int64_t rows, int64_t cols, float bound) {
 
 namespace {
 
-// Each has few enough bits that a weight is exact in any dtype, and is about `bound` at most.
+// A weight is about `bound` at most.
 Levels random_levels(const QuantFormat& format, int64_t rows, int64_t cols, float bound,
                      RandomValues& random) {
   const bool fp8 = format.element == Quantization::Fp8;
@@ -40,9 +40,8 @@ Levels random_levels(const QuantFormat& format, int64_t rows, int64_t cols, floa
     level = static_cast<int8_t>(fp8 ? 0x50 + random.below(32) + 0x80 * random.below(2)
                                     : random.below(2 * most) - most);
   }
-  for (float& scale : levels.scales)
-    scale =
-        std::ldexp(1.0F, std::ilogb(bound / static_cast<float>(most)) - static_cast<int>(random.below(3)));
+  const float step = bound / static_cast<float>(most);
+  levels.scales = random.between(std::ssize(levels.scales), step / 4, step);
   for (float& zero : levels.zeros)
     zero = format.zero_points ? static_cast<float>(random.below(129) - 64) * format.zero_unit() : 0;
   return levels;

@@ -17,15 +17,14 @@ constexpr int kVersion = 1;
 // Nothing for a type that this release does not know.
 std::optional<ProfileEntry> parse_entry(const Json& entry) {
   const std::optional<DType> dtype = parse_dtype(entry.at("dtype").get<std::string>());
-  const std::optional<Quantization> quantization =
-      parse_quantization(entry.at("quantize").get<std::string>());
-  if (!dtype || !quantization) return std::nullopt;
+  const std::optional<QuantFormat> format = format_of_tuning_kind(entry.at("quantize").get<std::string>());
+  if (!dtype || !format) return std::nullopt;
   const auto count = [&](const char* name) {
     return entry.at(name).is_number_integer() ? entry.at(name).get<int64_t>() : 0;
   };
   return ProfileEntry{entry.at("device").get<std::string>(),
                       *dtype,
-                      {count("rows"), {count("outputs"), count("inputs"), {*quantization}}},
+                      {count("rows"), {count("outputs"), count("inputs"), *format}},
                       entry.at("choice").get<std::string>(),
                       entry.at("seconds").get<double>(),
                       entry.at("default_seconds").get<double>()};
@@ -69,7 +68,7 @@ void write_profile(const std::filesystem::path& path, const Profile& profile) {
   for (const auto& [identity, e] : latest) {
     file["entries"].push_back({{"device", e->device},
                                {"dtype", name_of(e->dtype)},
-                               {"quantize", name_of(e->key.weight.format.element)},
+                               {"quantize", tuning_kind(e->key.weight.format)},
                                {"rows", e->key.rows},
                                {"outputs", e->key.weight.rows},
                                {"inputs", e->key.weight.cols},

@@ -27,6 +27,7 @@ void require_plain_lora(const JsonObject& config) {
     config.refuse(key, fmt::format("{}. {}", expected, kMergeAdvice));
   };
   if (config.text("peft_type", "LORA") != "LORA") refuse("peft_type", "LORA");
+  if (config.text("task_type", "CAUSAL_LM") != "CAUSAL_LM") config.refuse("task_type", "CAUSAL_LM");
   if (config.flag("use_dora", false)) refuse("use_dora", "false, since Lockstep does not read DoRA");
   for (const char* key :
        {"use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config", "kasa_config",
@@ -145,13 +146,15 @@ class AdapterReader {
   void read_replacement(const std::string& name, const TensorPtr& tensor) {
     std::string module = name.substr(0, name.rfind('.'));
     const std::string part = name.substr(module.size());
+    // With a saved module, peft may also write the one that it replaces, and a second copy.
+    if (module.ends_with(".original_module")) return;
+    strip_ending(module, ".modules_to_save");
     strip_ending(module, ".base_layer");
     const std::vector<std::string> copied = adapter_.config.texts("modules_to_save");
     const bool is_copy =
         std::ranges::any_of(copied, [&](const std::string& ending) { return module.ends_with(ending); });
     if (const std::optional<std::string> target = name_in_model(module + part))
-      adapter_.replacements[*target] = {tensor,
-                                        !is_copy || adapter_.config.flag("ensure_weight_tying", false)};
+      adapter_.replacements[*target] = {tensor, !is_copy};
   }
 
   Adapter& adapter_;

@@ -26,23 +26,18 @@ AdapterMerger::AdapterMerger(const std::filesystem::path& folder, Checkpoint& ch
     checkpoint.config = checkpoint.config.with("vocab_size", saved->second.tensor->rows());
 }
 
-// Unmerged, peft changes only the side of a tied pair that the adapter names.
+// Unmerged, peft changes only the side of a tied pair that the adapter names. With ensure_weight_tying it
+// saves both.
 void AdapterMerger::untie(Checkpoint& checkpoint, const ModelSpec& spec, const TensorPtr& embedding) {
   const std::array names = {spec.embedding.tensor, spec.head.weight.tensor};
   TensorPtr shared = embedding;
-  int updates = 0;
-  int replacements = 0;
+  bool is_changed = false;
   for (const std::string& name : names) {
-    updates += adapter_.updates.contains(name) ? 1 : 0;
     const auto found = adapter_.replacements.find(name);
-    if (found == adapter_.replacements.end()) continue;
-    ++replacements;
-    if (found->second.stays_tied) shared = found->second.tensor;
+    is_changed = is_changed || adapter_.updates.contains(name) || found != adapter_.replacements.end();
+    if (found != adapter_.replacements.end() && found->second.stays_tied) shared = found->second.tensor;
   }
-  if (updates + replacements == 0) return;
-  if (updates == 1 && adapter_.config.flag("ensure_weight_tying", false))
-    adapter_.config.refuse("ensure_weight_tying",
-                           "false, since only one of the embedding and the head has an update");
+  if (!is_changed) return;
   for (const std::string& name : names) adapter_.replacements.try_emplace(name, Replacement{shared});
   checkpoint.config = checkpoint.config.with("tie_word_embeddings", false);
 }

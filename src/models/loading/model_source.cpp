@@ -146,6 +146,8 @@ bool is_described_by_config(const std::filesystem::path& folder) {
 std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder,
                                          const std::filesystem::path& adapter) {
   Checkpoint checkpoint = open_hugging_face_config(folder);
+  const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint.config);
+  if (scheme && scheme->usual.is_quantized()) checkpoint.quantization = scheme->name;
   if (!adapter.empty()) {
     const AdapterMerger changes_the_config(adapter, checkpoint, read_architecture(checkpoint.config).spec,
                                            nullptr);

@@ -59,10 +59,10 @@ constexpr int weights_per_load(Quantization q) {
 // Vector `part` of the weights in one load, as T. Without kGrouped they are unquantized, or else kFp8ByRow,
 // whose scale is left for the epilogue.
 template <class T, Quantization kFormat, bool kGrouped>
-__device__ __forceinline__ uint4 operand(uint4 bits, int part, GroupHeader header, DType scale_type) {
+__device__ __forceinline__ uint4 operand(uint4 bits, int part, GroupFactors factors) {
   const uint2 bytes = part % 2 == 0 ? uint2{bits.x, bits.y} : uint2{bits.z, bits.w};
   if constexpr (kGrouped) {
-    return pack8<T>(widen_levels<kFormat, false>(bytes, part >= 2, header, scale_type));
+    return pack8<T>(widen_levels<kFormat, false>(bytes, part >= 2, factors));
   } else if constexpr (kFormat == Quantization::None) {
     return bits;
   } else if constexpr (std::is_same_v<T, __half>) {
@@ -136,13 +136,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, kTokenTiles == 1 && !kGroupe
 #pragma unroll
       for (int s = 0; s < kAhead; ++s) {
         if ((step + s) * kStepBytes >= row_bytes) break;
+        GroupFactors factors[2 * kRowTiles];
+#pragma unroll
+        for (int r = 0; r < 2 * kRowTiles; ++r)
+          factors[r] = widen_header<kFormat>(headers[s][r], w.format.scale_type);
 #pragma unroll
         for (int part = 0; part < kPerLoad / kVector; ++part) {
           const int col = (first_load + s * 4) * kPerLoad + part * kVector;
           uint4 a[2 * kRowTiles];
 #pragma unroll
           for (int r = 0; r < 2 * kRowTiles; ++r)
-            a[r] = operand<T, kFormat, kGrouped>(bits[s][r], part, headers[s][r], w.format.scale_type);
+            a[r] = operand<T, kFormat, kGrouped>(bits[s][r], part, factors[r]);
 #pragma unroll
           for (int t = 0; t < kTokenTiles; ++t) {
             if (t > 0 && t * kTileTokens >= tokens) break;

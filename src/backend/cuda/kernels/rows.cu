@@ -155,21 +155,26 @@ struct GatherParams {
   Matrix to;
 };
 
-__global__ void __launch_bounds__(kMaxThreads) gather_columns_kernel(const GatherParams p) {
-  await_inputs();
-  for (int col = thread_id() * kVector; col < p.to.cols; col += thread_count() * kVector) {
-    uint32_t bits[kVector];
+constexpr int kGatherThreads = 128;
+
+// The columns and scales belong to the weights, so they load while the previous kernel ends.
+__global__ void __launch_bounds__(kGatherThreads) gather_columns_kernel(const GatherParams p) {
+  const int64_t col = (int64_t{blockIdx.y} * thread_count() + thread_id()) * kVector;
+  const bool held = col < p.to.cols;
+  int32_t sources[kVector];
+  Floats v;
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) {
-      const int32_t source = p.columns[col + i];
-      bits[i] = source < 0 ? 0 : fetch1(p.from, blockIdx.x, source);
-    }
-    Floats v;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i)
-      v[i] = widen(bits[i], p.from.dtype) * (p.scales != nullptr ? p.scales[col + i] : 1);
-    store8(p.to, blockIdx.x, col, v);
+  for (int i = 0; i < kVector; ++i) {
+    sources[i] = held ? p.columns[col + i] : -1;
+    v[i] = held && p.scales != nullptr ? p.scales[col + i] : 1;
   }
+  await_inputs();
+  uint32_t bits[kVector];
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) bits[i] = sources[i] < 0 ? 0 : fetch1(p.from, blockIdx.x, sources[i]);
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) v[i] *= widen(bits[i], p.from.dtype);
+  if (held) store8(p.to, blockIdx.x, col, v);
 }
 
 __global__ void __launch_bounds__(kMaxThreads) sum_rows_kernel(const CopyParams p) {
@@ -232,8 +237,10 @@ void copy_rows(const Queue& queue, const Matrix& from, const int32_t* rows, cons
 
 void gather_columns(const Queue& queue, const Matrix& from, const int32_t* columns, const float* scales,
                     const Matrix& to) {
-  launch(queue, "the ordering of inputs", {.x = to.rows, .threads = row_threads(to.cols)},
-         gather_columns_kernel, GatherParams{from, columns, scales, to});
+  const int64_t threads = threads_for(to.cols / kVector, kGatherThreads);
+  launch(queue, "the ordering of inputs",
+         {.x = to.rows, .y = ceil_div(to.cols, threads * kVector), .threads = threads}, gather_columns_kernel,
+         GatherParams{from, columns, scales, to});
 }
 
 void sum_rows(const Queue& queue, const Matrix& parts, const Matrix& to) {

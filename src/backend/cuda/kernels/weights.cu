@@ -78,7 +78,8 @@ __global__ void __launch_bounds__(kMaxThreads) randomize_kernel(const RandomPara
                         : w.format.element == Quantization::Int8 ? 128
                                                                  : 8;
   for (int group = thread_id(); group < w.row_groups; group += thread_count()) {
-    store1(scales_of(w), row, group, p.bound / largest);
+    store1({w.scales, w.format.scale_type, w.padded_rows, w.row_groups, w.row_groups}, row, group,
+           p.bound / largest);
     if (w.format.zero_points) w.zeros[int64_t{row} * w.row_groups + group] = std::byte{0};
   }
 }

@@ -51,15 +51,20 @@ Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
 LOCKSTEP_INLINE Ints add_halves(Ints sums) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));
 }
+// Integer sums may be regrouped. The compiler would work out many products first, and spill them.
+LOCKSTEP_INLINE Ints added_now(Ints sum) {
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
 LOCKSTEP_INLINE Ints dot_int4(Ints sum, Ints weights, Ints inputs) {
-  return as<Ints>(
-      _mm256_add_epi16(as<__m256i>(sum), _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs))));
+  return added_now(as<Ints>(
+      _mm256_add_epi16(as<__m256i>(sum), _mm256_maddubs_epi16(as<__m256i>(weights), as<__m256i>(inputs)))));
 }
 // The weights' signs move to the inputs. Two products of at most 127 * 127 cannot saturate 16 bits.
 LOCKSTEP_INLINE Ints dot_int8(Ints sum, Ints weights, Ints inputs) {
   const __m256i signed_inputs = _mm256_sign_epi8(as<__m256i>(inputs), as<__m256i>(weights));
-  return sum +
-         add_halves(as<Ints>(_mm256_maddubs_epi16(_mm256_abs_epi8(as<__m256i>(weights)), signed_inputs)));
+  return added_now(
+      sum + add_halves(as<Ints>(_mm256_maddubs_epi16(_mm256_abs_epi8(as<__m256i>(weights)), signed_inputs))));
 }
 
 }  // namespace lockstep::cpu::avx2

@@ -10,6 +10,8 @@ inline constexpr int64_t kPanelWidth = 2 * kLanes;
 inline constexpr int64_t kVectorBytes = sizeof(Floats);
 inline constexpr uint32_t kHighHalf = 0xffff0000;
 
+inline constexpr Words kLowNibbles = Words{} + 0x0f0f0f0f;
+
 using SignedHalves = int16_t __attribute__((vector_size(sizeof(Halves))));
 
 template <int Rows>
@@ -79,6 +81,25 @@ LOCKSTEP_INLINE void add_byte_products(Ints (&dots)[Rows][2], Words left, Words 
   }
 }
 
+// The products of bytes k to k + 3 of each output's chunk.
+template <WeightFormat Format, int Rows>
+LOCKSTEP_INLINE void add_words(Ints (&dots)[Rows][2], const std::byte* chunk, const QuantizedInputs* inputs,
+                               int k) {
+  const std::byte* words = chunk + k / 2 * kVectorBytes;
+  if constexpr (Format == WeightFormat::Int8) {
+    add_byte_products<Format>(dots, load<Words>(words), load<Words>(words + kVectorBytes), inputs, k);
+  } else {
+    const Words* mask = &kLowNibbles;
+    if constexpr (Rows == kMaxTileRows) asm volatile("" : "+r"(mask));
+    add_byte_products<Format>(dots, load<Words>(words) & *mask, load<Words>(words + kVectorBytes) & *mask,
+                              inputs, k);
+    // As for bf16, a tall tile has no register to spare for the weights or the mask.
+    if constexpr (Rows == kMaxTileRows) asm volatile("" : "+r"(words), "+r"(mask));
+    add_byte_products<Format>(dots, load<Words>(words) >> 4 & *mask,
+                              load<Words>(words + kVectorBytes) >> 4 & *mask, inputs, k + 16);
+  }
+}
+
 // A header, widened. The zero points include what the stored levels are offset by.
 struct GroupFactors {
   Floats scales[2];
@@ -118,17 +139,9 @@ LOCKSTEP_INLINE void add_integer_chunk(float* sums, const std::byte* words, cons
                                        const std::byte* staged) {
   const auto* inputs = reinterpret_cast<const QuantizedInputs*>(staged);
   Ints dots[Rows][2] = {};
-  for (int k = 0; k < chunk_bytes_per_output(Format); k += 4, words += 2 * kVectorBytes) {
-    const auto left = load<Words>(words);
-    const auto right = load<Words>(words + kVectorBytes);
-    if constexpr (Format == WeightFormat::Int8) {
-      add_byte_products<Format>(dots, left, right, inputs, k);
-    } else {
-      constexpr uint32_t kLow = 0x0f0f0f0f;
-      add_byte_products<Format>(dots, left & kLow, right & kLow, inputs, k);
-      add_byte_products<Format>(dots, left >> 4 & kLow, right >> 4 & kLow, inputs, k + 16);
-    }
-  }
+  constexpr int kBytes = chunk_bytes_per_output(Format);
+  LOCKSTEP_UNROLL
+  for (int k = 0; k < kBytes; k += 4) add_words<Format>(dots, words, inputs, k);
   LOCKSTEP_UNROLL
   for (int row = 0; row < Rows; ++row) {
     const Floats input_scale = splat(inputs[row].scale);
@@ -209,16 +222,20 @@ template <WeightFormat Format, int Rows>
   int64_t ahead = pass.prefetch_from;
   const std::byte* header = pass.header;
   int64_t left_in_group = pass.left_in_group;
+  // Copies, which the loop's barrier does not make it read again.
+  const QuantFormat quant = pass.layout->quant;
+  const int64_t header_bytes = pass.layout->header_bytes();
+  const int64_t group_chunks = pass.layout->group_chunks;
   [[maybe_unused]] GroupFactors factors;
-  if constexpr (kQuantized) widen_header<Format>(pass.layout->quant, header, factors);
+  if constexpr (kQuantized) widen_header<Format>(quant, header, factors);
   for (int64_t left = pass.chunks; left > 0; --left) {
     for (int64_t line = 0; line < pass.prefetch_lines; ++line, ahead += kCacheLine)
       prefetch(pass.weights, ahead);
     if constexpr (kQuantized) {
       if (left_in_group-- == 0) {
-        header += pass.layout->header_bytes();
-        left_in_group = pass.layout->group_chunks - 1;
-        widen_header<Format>(pass.layout->quant, header, factors);
+        header += header_bytes;
+        left_in_group = group_chunks - 1;
+        widen_header<Format>(quant, header, factors);
       }
       // Or the compiler would keep the scaled sums and the factors in registers, and spill the chunk's sums.
       asm("" : : "r"(&factors) : "memory");

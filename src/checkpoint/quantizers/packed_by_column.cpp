@@ -167,7 +167,7 @@ TensorPtr read_packed_by_column(QuantizedModule& module, const QuantScheme& sche
                  has_zero_points(parts)},
       .input_scales = input_divisors ? reciprocals_of(*input_divisors, inputs) : nullptr,
       .rows_are_outputs = true,
-      .least_block_rows = 512};
+      .least_block_rows = 1024};
   if (module.has("g_idx")) stored.set_column_groups(module.take_column_groups("g_idx", inputs, groups));
   return std::make_shared<PackedByColumn>(Tensor::Description{.origin = module.origin(),
                                                               .shape = {outputs, inputs},

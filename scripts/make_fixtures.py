@@ -251,8 +251,8 @@ FIXTURES = {
 def exactly_quantizable(rows: int, cols: int, gets_8_bits: bool) -> Tensor:
     """Weights that --quantize int4 and fp8 leave unchanged, so that transformers stays their oracle.
 
-    A group of 32 is whole numbers times a power of two, of either sign. For int4 they span its 15 steps, up to
-    14, which FP8 scales to its largest value, 14 * 32. For int8 they are 0, or as large as its largest level.
+    A group of 32 is whole numbers times a power of two, of either sign. For int4 they span its 15 steps,
+    up to 14, which FP8 scales to its largest value, 14 * 32. For int8 they are 0, or its largest level.
     """
     ends, others = (
         ([127], [-127, 0, 127]) if gets_8_bits else ([-1, 0, 14], [-1, -1, -1, 0, 0, 1, 1, 2, 3, 5])

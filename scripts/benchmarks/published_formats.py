@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prints the CPU's speed and peak memory for quantized checkpoints, beside their source under --quantize int4.
+"""Prints the CPU's speed and memory for quantized checkpoints, beside their source under --quantize int4.
 
 Example: published_formats.py --source HuggingFaceTB/SmolLM2-360M --checkpoints smollm2-gptq
 """

@@ -52,7 +52,12 @@ void add_revision_flag(Command& command, std::string& revision) {
 }
 
 void add_lora_flag(Command& command, std::string& lora) {
-  command.text("--lora", "DIR", "A peft LoRA adapter to merge: a folder or a hub name", lora);
+  command.option("--lora", "DIR", "A peft LoRA adapter to merge: a folder or a hub name",
+                 [&lora](const std::string& name) {
+                   // As from a shell variable that is not set. The base model would run in its place.
+                   if (name.empty()) fail("expected a folder or a hub name, found nothing");
+                   lora = name;
+                 });
 }
 
 void add_model_or_preset_flags(Command& command, RunOptions& options) {

@@ -26,6 +26,9 @@ constexpr int64_t kMaxTokenizerFileBytes = 500'000'000;
 ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
   ShardSet shards{model.checkpoint.config, model.checkpoint.default_tokenizer, options.ranks,
                   model.architecture.info.quantization_under(options.quantization)};
+  // An adapter's own copies of matrices are in fp32, whatever its base is in.
+  const std::optional<DType> dtype =
+      options.dtype || options.adapter.empty() ? options.dtype : model.architecture.info.stored_dtype;
   struct Progress {
     size_t index;  // Among shards.tensors.
     int64_t end;   // How many rows or columns have been given to a file so far.
@@ -43,8 +46,8 @@ ShardSet plan_shards(const StoredModel& model, const ConvertOptions& options) {
         if (added) {
           const TensorPtr tensor = tensor_for(segment, model.sources);
           shards.tensors.push_back({source.name(), tensor,
-                                    weight.floats ? DType::F32 : options.dtype.value_or(tensor->dtype()),
-                                    axis, std::vector<int64_t>(options.ranks)});
+                                    weight.floats ? DType::F32 : dtype.value_or(tensor->dtype()), axis,
+                                    std::vector<int64_t>(options.ranks)});
         }
         auto& [index, end] = entry->second;
         const int64_t more = std::max<int64_t>((axis == Axis::Rows ? block.rows : block.cols).end - end, 0);

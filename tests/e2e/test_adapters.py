@@ -68,6 +68,15 @@ def test_the_base_may_be_shards(tmp_path, name):
     assert_matches_peft(name, model=convert(base_of(name), tmp_path, 2))
 
 
+def test_shards_keep_the_bases_type(tmp_path):
+    lora = ["--lora", ADAPTERS / "saved-modules"]
+    shards = convert("mistral", tmp_path, 1, *lora)
+    tensors = json.loads((shards / "lockstep.json").read_text())["content"]["tensors"]
+    assert {entry["dtype"] for entry in tensors.values() if entry["shape"][1] > 1} == {"bf16"}
+    requests = requests_for("mistral")
+    assert generate(shards, requests, dtype="auto") == generate("mistral", requests, *lora, dtype="auto")
+
+
 def test_quantizing_comes_after_merging(tmp_path):
     lora = ["--lora", ADAPTERS / "llama"]
     merged = convert("llama-head48", tmp_path, 1, *lora, "--dtype", "fp32")
@@ -225,6 +234,9 @@ def test_an_update_that_is_not_finite_is_named(tmp_path):
 def test_two_adapters_or_none_to_merge_into_are_usage_errors():
     lora = ["generate", "--prompt", "a", "--lora", ADAPTERS / "llama"]
     assert "only one" in error_of("lockstep", *lora, "--model", ADAPTERS / "llama", status=2)
+    assert "found nothing" in error_of(
+        "lockstep", "generate", "--model", FIXTURES / "gptj", "--lora", "", status=2
+    )
     assert "--lora needs a --model" in error_of("lockstep", *lora, "--preset", "mamba-130m", status=2)
 
 

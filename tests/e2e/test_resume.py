@@ -147,6 +147,15 @@ def test_a_job_stored_in_version_1_resumes(tmp_path):
     assert [result["custom_id"] for result in results] == ["a", "b", "c"]
 
 
+def test_one_that_began_in_that_versions_int4_is_told_of_the_change(tmp_path):
+    folder = copy_of("resume-v1", tmp_path)
+    state = folder / "results.jsonl.resume"
+    state.write_text(state.read_text().replace('"--quantize": "none"', '"--quantize": "int4"'))
+    arguments = ["--model", FIXTURES / "gptj", "--device", "cpu", "--max-tokens", 4, "--quantize", "int4"]
+    files = ["--input", "requests.jsonl", "--output", "results.jsonl", "--resume"]
+    assert "an earlier release's int4" in run("lockstep", "generate", *arguments, *files, cwd=folder).stderr
+
+
 def test_it_keeps_that_versions_default_types_and_line_ends(tmp_path):
     results = finish_stored_job(tmp_path, "resume-v1-defaults", "prompts.txt", "--logprobs", 0)
     requests = [{"prompt": prompt, "logprobs": 0} for prompt in ("the rank", "a", "b", "the", "c")]

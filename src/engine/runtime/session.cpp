@@ -39,6 +39,7 @@ std::unique_ptr<ModelSource> open_named_model(World& world, const RunOptions& op
     return found.model;
   });
   const std::filesystem::path adapter = find_once(world, [&] { return found.adapter; });
+  if (!adapter.empty()) log::info("adapter: {}", printable(adapter.string()));
   OpenOptions how{.ranks = tensor_ranks, .fallback_config = options.fallback_config};
   // A hub model's folder may hold only some of its weights.
   const bool checks_weights =

@@ -109,7 +109,7 @@ void bind_sources(StoredModel& model, AdapterMerger* adapter) {
     if (adapter != nullptr) matrix = adapter->updated(matrix, source);
     model.sources[source.name()] = matrix;
     // peft keeps its copies in fp32, which says nothing of the type that the model wants.
-    if (role) parameters[(is_stored ? found->second : matrix)->dtype()] += source.rows() * source.cols();
+    if (role && is_stored) parameters[found->second->dtype()] += source.rows() * source.cols();
     model.architecture.info.parameters += source.rows() * source.cols();
   }
   if (adapter != nullptr) adapter->require_all_used(checkpoint);

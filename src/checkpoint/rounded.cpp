@@ -18,7 +18,8 @@ class Rounded final : public QuantizedTensor {
       : QuantizedTensor({.origin = source->origin(),
                          .shape = {source->rows(), source->cols()},
                          .dtype = source->dtype(),
-                         .quantization = {format}}),
+                         .quantization = {.format = format,
+                                          .least_block_rows = source->quantization().least_block_rows}}),
         source_(source),
         importance_of_(std::move(importance)) {}
 

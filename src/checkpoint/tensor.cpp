@@ -181,7 +181,7 @@ int64_t Tensor::cols() const {
 
 std::vector<Block> Tensor::row_blocks() const {
   constexpr int64_t kValuesAtOnce = 1 << 18;
-  const int64_t step = ceil_div(kValuesAtOnce, cols());
+  const int64_t step = std::max(ceil_div(kValuesAtOnce, cols()), quantization().least_block_rows);
   std::vector<Block> blocks;
   for (int64_t row = 0; row < rows(); row += step)
     blocks.push_back({{row, std::min(rows(), row + step)}, {0, cols()}});

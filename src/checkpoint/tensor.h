@@ -86,7 +86,7 @@ class Tensor {
   int64_t rows() const;
   int64_t cols() const;
   Block all() const { return {{0, rows()}, {0, cols()}}; }
-  std::vector<Block> row_blocks() const;  // All of it, in whole rows, about a megabyte of floats at a time.
+  std::vector<Block> row_blocks() const;  // All of it, in whole rows, usually a megabyte of floats at a time.
   // Throws unless it is readable and has this shape.
   void expect_shape(const Shape& expected) const;
 

@@ -227,8 +227,8 @@ def test_a_model_that_cannot_fit_says_what_would():
         "--dtype",
         "fp32",
         "--memory-limit",
-        "4G",
+        "5G",
     )
-    # 6.05 billion parameters take 24.2 GB in fp32, 12.1 in 16 bits, 6.4 in int8 and 3.5 in int4.
+    # 6.05 billion parameters take 24.2 GB in fp32, 12.1 in 16 bits, 6.4 in int8 and 4.2 in int4.
     assert re.search(r"weights 24\.2\d GB", message)
     assert "What would fit: 8 ranks with this much memory each (mpirun -n 8); --quantize int4\n" in message

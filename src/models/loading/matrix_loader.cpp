@@ -51,9 +51,9 @@ void MatrixLoader::load(const Weight& weight) {
   bool takes_levels = shape.format.is_quantized();
   TensorMap quantized;
   for (const Segment& segment : weight.segments) {
-    quantized[segment.source.name()] = tensor_for(segment, sources_);
+    const TensorPtr& tensor = quantized[segment.source.name()] = tensor_for(segment, sources_);
     // Twice as many, for two segments whose rows alternate.
-    step = std::max(step, round_up(2 * segment.quantization.least_block_rows, kPackRows));
+    step = std::max(step, round_up(2 * tensor->quantization().least_block_rows, kPackRows));
     takes_levels = takes_levels && !segment.is_rounded_by_device();
     if (segment.quantization.format.is_quantized() && !shape.format.is_quantized() &&
         weight.role != MatrixRole::Sensitive)

@@ -65,7 +65,8 @@ void translate_quantized_modules(Checkpoint& checkpoint) {
   std::erase_if(tensors,
                 [](const auto& entry) { return is_calibration(module_and_part(entry.first).second); });
   for (const auto& [name, part] : modules) {
-    if (!tensors.contains(name + "." + part)) continue;  // The module has levels under two names.
+    if (!tensors.contains(fmt::format("{}.{}", name, part)))
+      continue;  // The module has levels under two names.
     QuantizedModule module(tensors, name, part);
     const TensorPtr weight = scheme->packing == Packing::ByRow
                                  ? read_packed_by_row(module, *scheme, stated_dtype(checkpoint.config))

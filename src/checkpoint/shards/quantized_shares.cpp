@@ -90,6 +90,7 @@ TensorPtr join_quantized_shares(const std::string& name, Tensor::Description des
   StoredQuantization& stored = description.quantization;
   const QuantFormat& format = stored.format;
   std::vector<QuantizedShare> parts;
+  parts.reserve(shares.size());
   for (const auto& [file, block] : shares)
     parts.push_back(
         {.block = block,

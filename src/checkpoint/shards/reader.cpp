@@ -57,6 +57,7 @@ TensorPtr join_shares(const std::string& name, const JsonObject& fields, const s
         shares, version);
   }
   std::vector<TensorPtr> parts;
+  parts.reserve(shares.size());
   for (const auto& [file, part] : shares)
     parts.push_back(stored_tensor({file->origin_of(name), {part.rows.size(), part.cols.size()}, dtype},
                                   file->entry(name), 0));

@@ -18,7 +18,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from make_fixtures import PROMPT_LENGTHS, make_case, oracle, randomize
+from make_fixtures import PROMPT_LENGTHS, make_case, oracle, randomize, set_up_torch, write_each
 from torch import Tensor
 
 BASES = Path(__file__).resolve().parents[1] / "tests/fixtures"
@@ -138,15 +138,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=BASES / "adapters")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
-    transformers.logging.disable_progress_bar()
-    for name in arguments.names:
-        if name not in ADAPTERS:
-            parser.error(f"there is no adapter {name}")
-        torch.manual_seed(arguments.seed)
-        write_fixture(name, arguments.output / name)
-        print(arguments.output / name)
+    set_up_torch()
+    write_each(parser, arguments, ADAPTERS, arguments.output, write_fixture)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import argparse
 import copy
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -383,21 +383,41 @@ def save_as_views(model: Any, folder: Path) -> None:
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}, indent=1) + "\n")
 
 
-def write_fixture(name: str, output: Path) -> None:
+def write_fixture(name: str, folder: Path) -> None:
     fixture = FIXTURES[name]
     model = random_model(fixture)
     for stale in (name, f"{name}-bin"):
-        shutil.rmtree(output / stale, ignore_errors=True)
-    model.save_pretrained(output / name, max_shard_size=fixture.shard_bytes)
+        shutil.rmtree(folder.with_name(stale), ignore_errors=True)
+    model.save_pretrained(folder, max_shard_size=fixture.shard_bytes)
     if name == "llama3":
-        save_as_views(model, output / f"{name}-bin")
+        save_as_views(model, folder.with_name(f"{name}-bin"))
     # Loading it again gives the oracle the stored values, with rotary frequencies that were never rounded.
-    stored = class_for(fixture).from_pretrained(
-        output / name, dtype=torch.float64, attn_implementation="eager"
-    )
+    stored = class_for(fixture).from_pretrained(folder, dtype=torch.float64, attn_implementation="eager")
     reference = oracle(stored)
     cases = [make_case(reference, length) for length in PROMPT_LENGTHS]
-    (output / name / "expected.json").write_text(json.dumps({"cases": cases}) + "\n")
+    (folder / "expected.json").write_text(json.dumps({"cases": cases}) + "\n")
+
+
+def set_up_torch() -> None:
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+
+
+def write_each(
+    parser: argparse.ArgumentParser,
+    arguments: argparse.Namespace,
+    known: Container[str],
+    output: Path,
+    write: Callable[[str, Path], None],
+) -> None:
+    """Each of arguments.names starts from the same seed, so it does not depend on the others."""
+    for name in arguments.names:
+        if name not in known:
+            parser.error(f"there is no fixture {name}")
+        torch.manual_seed(arguments.seed)
+        write(name, output / name)
+        print(output / name)
 
 
 def main() -> None:
@@ -406,15 +426,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path(__file__).resolve().parents[1] / "tests/fixtures")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
-    transformers.logging.disable_progress_bar()
-    for name in arguments.names:
-        if name not in FIXTURES:
-            parser.error(f"there is no fixture {name}")
-        torch.manual_seed(arguments.seed)
-        write_fixture(name, arguments.output)
-        print(arguments.output / name)
+    set_up_torch()
+    write_each(parser, arguments, FIXTURES, arguments.output, write_fixture)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from typing import Any, Protocol
 
 import torch
 import transformers
-from make_fixtures import PROMPT_LENGTHS, Fixture, make_case, oracle, random_model
+from make_fixtures import PROMPT_LENGTHS, Fixture, make_case, oracle, random_model, set_up_torch, write_each
 from torch import Tensor
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
@@ -477,9 +477,7 @@ def main() -> None:
     parser.add_argument("--format", choices=["awq", "gptq"], help="for --model")
     parser.add_argument("--group-size", type=int, default=128, help="for --model")
     arguments = parser.parse_args()
-    torch.set_grad_enabled(False)
-    torch.set_num_threads(1)
-    transformers.logging.disable_progress_bar()
+    set_up_torch()
     if arguments.model:
         if not arguments.format or not arguments.output:
             parser.error("--model needs --format and --output")
@@ -487,12 +485,7 @@ def main() -> None:
         pack_model(arguments.model, packing, arguments.output)
         return
     output = arguments.output or Path(__file__).resolve().parents[1] / "tests/fixtures/quantized"
-    for name in arguments.names:
-        if name not in FIXTURES:
-            parser.error(f"there is no fixture {name}")
-        torch.manual_seed(arguments.seed)
-        write_fixture(name, output / name)
-        print(output / name)
+    write_each(parser, arguments, FIXTURES, output, write_fixture)
 
 
 if __name__ == "__main__":

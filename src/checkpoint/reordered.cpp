@@ -33,11 +33,10 @@ class ReorderedRows final : public Reordered {
   using Reordered::Reordered;
 
   void fill_levels(const Block& block, Levels& out, int64_t first_row) const override {
-    const int64_t step = std::max<int64_t>(source_->quantization().least_block_rows, 256);
-    for (int64_t first = 0; first < rows(); first += step) {
-      const Levels some = source_->read_levels({{first, std::min(rows(), first + step)}, block.cols});
+    for (const Block& part : source_->row_blocks()) {
+      const Levels some = source_->read_levels({part.rows, block.cols});
       for (int64_t row = 0; row < block.rows.size(); ++row) {
-        const int64_t from = (*order_)[block.rows.begin + row] - first;
+        const int64_t from = (*order_)[block.rows.begin + row] - part.rows.begin;
         if (from < 0 || from >= some.rows) continue;
         std::copy_n(&some.levels[from * some.cols], some.cols, &out.levels[(first_row + row) * out.cols]);
         copy_headers(some, from, out, first_row + row);

@@ -7,11 +7,14 @@ import os
 import subprocess
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build")).resolve()
 FIXTURES = ROOT / "tests" / "fixtures"
 HOST_PLUGIN = BUILD / "test-lib" / "liblockstep_cuda_host.so"
 REAL_PLUGIN = BUILD / "lib" / "liblockstep_cuda.so"
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without CUDA"))
 LEFT_OUT = "does without what failed its check"
 # The fixtures that add to Llama or GPT-2: windows, norms, caps, ALiBi, rotary scalings and so on.
 DENSE_VARIANTS = [

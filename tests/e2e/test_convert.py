@@ -223,3 +223,14 @@ def test_impossible_requests_write_nothing(tmp_path):
     assert "Rank counts that work: 1, 2, 4" in error_of(*convert_arguments("gptj", tmp_path / "out", 3))
     assert "fp8" in error_of(*convert_arguments("gptj", tmp_path / "out"), "--quantize", "fp8", status=2)
     assert not (tmp_path / "out").exists()
+
+
+def test_int4_keeps_8_bits_for_values_and_at_a_deep_models_ends(tmp_path):
+    shards = convert("gptj-deep", tmp_path, 1, "--quantize", "int4")
+    tensors = json.loads((shards / "lockstep.json").read_text())["content"]["tensors"]
+    wanted = {f"{layer}.attn.v_proj" for layer in range(12)}
+    wanted |= {
+        f"{layer}.{part}" for layer in (0, 11) for part in ("mlp.fc_in", "mlp.fc_out", "attn.out_proj")
+    }
+    found = {name for name, entry in tensors.items() if entry["quantization"] == "int8" and ".h." in name}
+    assert found == {f"transformer.h.{name}.weight" for name in wanted}

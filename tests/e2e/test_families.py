@@ -17,7 +17,7 @@ from checkpoint_files import (
     split_safetensors,
     write_tensors,
 )
-from harness import DENSE_VARIANTS, FIXTURES, HOST_PLUGIN, expected, generate
+from harness import CUDA, DENSE_VARIANTS, FIXTURES, expected, generate
 
 FAMILIES = [
     *DENSE_VARIANTS,
@@ -36,7 +36,6 @@ FAMILIES = [
 ]
 # Their tokens are scored otherwise within a prompt than when they were generated.
 ROTATE_BY_LENGTH = ["llama-dynamic", "phi3"]
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without CUDA"))
 DEVICES = ["cpu", CUDA]
 
 

@@ -19,10 +19,9 @@ from checkpoint_files import (
     requests_for,
     split_safetensors,
 )
-from harness import FIXTURES, HOST_PLUGIN, error_of, generate, run
+from harness import CUDA, FIXTURES, error_of, generate, run
 
 NAMES = sorted(folder.name for folder in (FIXTURES / "quantized").iterdir())
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HOST_PLUGIN.exists(), reason="built without CUDA"))
 # For integer weights the CPU rounds each input by up to 2^-8 of its chunk's largest: about as bf16 does.
 ROUNDED_INPUTS = 2**-4
 

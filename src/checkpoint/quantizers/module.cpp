@@ -19,6 +19,12 @@ TensorPtr QuantizedModule::take(const std::string& part) {
   return tensor;
 }
 
+TensorPtr QuantizedModule::take_floats(const std::string& part) {
+  TensorPtr tensor = take(part);
+  tensor->expect_shape(tensor->shape());  // Throws for any other type.
+  return tensor;
+}
+
 RawTensorPtr QuantizedModule::take_raw(const std::string& part, const std::vector<std::string>& types) {
   const TensorPtr tensor = take(part);
   RawTensorPtr raw = std::dynamic_pointer_cast<const RawTensor>(tensor);

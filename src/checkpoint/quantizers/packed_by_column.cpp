@@ -32,7 +32,7 @@ class PackedByColumn final : public QuantizedTensor {
     parts_.packing == Packing::Awq ? read_awq(block, levels) : read_gptq(block, levels);
     const Range groups = quantization().groups_of(block.cols);
     const std::vector<float> scales = parts_.scales->read_floats({groups, block.rows});
-    const Range words = words_of(block.rows);
+    const Range words = words_of(block.rows, parts_.bits);
     const std::vector<uint32_t> zeros = read_zeros(parts_, {groups, words});
     for (int64_t row = 0; row < block.rows.size(); ++row) {
       const int64_t output = block.rows.begin + row - words.begin * per_word();
@@ -40,8 +40,7 @@ class PackedByColumn final : public QuantizedTensor {
       for (int64_t group = 0; group < groups.size(); ++group) {
         const int64_t at = (first_row + row) * out.groups + groups.begin + group;
         out.scales[at] = scales[group * block.rows.size() + row];
-        out.zeros[at] = static_cast<float>(field_of(&zeros[group * words.size()], field, parts_.bits) -
-                                           (1 << (parts_.bits - 1)));
+        out.zeros[at] = level_of_field(&zeros[group * words.size()], field, parts_.bits);
       }
     }
     require_finite_levels(block, out, first_row);
@@ -58,13 +57,12 @@ class PackedByColumn final : public QuantizedTensor {
 
  private:
   int64_t per_word() const { return 32 / parts_.bits; }
-  Range words_of(Range fields) const { return {fields.begin / per_word(), ceil_div(fields.end, per_word())}; }
 
   // Both of these transpose, a cache line of each output's levels at a time.
   static constexpr int64_t kStrip = 64;
 
   void read_awq(const Block& block, int8_t* out) const {
-    const Range words = words_of(block.rows);
+    const Range words = words_of(block.rows, parts_.bits);
     const int64_t cols = block.cols.size();
     for (int64_t first = 0; first < cols; first += kStrip) {
       const int64_t count = std::min(kStrip, cols - first);
@@ -84,7 +82,7 @@ class PackedByColumn final : public QuantizedTensor {
   }
 
   void read_gptq(const Block& block, int8_t* out) const {
-    const Range words = words_of(block.cols);
+    const Range words = words_of(block.cols, parts_.bits);
     const int64_t rows = block.rows.size();
     const int64_t step = per_word();
     for (int64_t first = words.begin; first < words.end; first += kStrip / step) {
@@ -151,8 +149,7 @@ std::shared_ptr<const std::vector<float>> reciprocals_of(const Tensor& divisors,
 TensorPtr read_packed_by_column(QuantizedModule& module, const QuantScheme& scheme,
                                 const TensorPtr& input_divisors) {
   Parts parts{scheme.packing, 0, module.take_raw("qweight", {"I32"}), module.take_raw("qzeros", {"I32"}),
-              module.take("scales")};
-  parts.scales->expect_shape(parts.scales->shape());  // They must be floats.
+              module.take_floats("scales")};
   const int64_t groups = parts.scales->rows();
   const int64_t outputs = parts.scales->cols();
   parts.bits = bits_of(*parts.zeros, outputs, scheme.packing);

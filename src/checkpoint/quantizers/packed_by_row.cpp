@@ -43,10 +43,9 @@ class PackedByRow final : public QuantizedTensor {
 
  private:
   int64_t per_word() const { return 32 / parts_.bits; }
-  Range words_of(Range fields) const { return {fields.begin / per_word(), ceil_div(fields.end, per_word())}; }
 
   void unpack(const Block& block, int8_t* out) const {
-    const Range words = words_of(block.cols);
+    const Range words = words_of(block.cols, parts_.bits);
     const int64_t step = per_word();
     const std::vector<uint32_t> packed = parts_.levels->read_words({block.rows, words});
     std::vector<int8_t> levels(words.size() * step + sizeof(uint64_t));
@@ -70,14 +69,12 @@ class PackedByRow final : public QuantizedTensor {
         fail("{} holds zero points from {} to {}; expected -8 to 7", parts_.zeros->origin(), lowest, highest);
       return zeros;
     }
-    const Range words = words_of(blocks.rows);
+    const Range words = words_of(blocks.rows, parts_.bits);
     const std::vector<uint32_t> packed = parts_.zeros->read_words({words, blocks.cols});
     for (int64_t row = blocks.rows.begin; row < blocks.rows.end; ++row) {
       for (int64_t group = 0; group < count; ++group) {
-        const int field = field_of(&packed[(row / per_word() - words.begin) * count + group],
-                                   row % per_word(), parts_.bits);
-        zeros[(row - blocks.rows.begin) * count + group] =
-            static_cast<int8_t>(field - (1 << (parts_.bits - 1)));
+        zeros[(row - blocks.rows.begin) * count + group] = level_of_field(
+            &packed[(row / per_word() - words.begin) * count + group], row % per_word(), parts_.bits);
       }
     }
     return zeros;
@@ -120,8 +117,7 @@ TensorPtr read_packed_by_row(QuantizedModule& module, const QuantScheme& scheme,
   Parts parts;
   const Shape shape = take_levels(module, parts);
   // Despite its name, weight_scale_inv multiplies too.
-  parts.scales = module.take(module.has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
-  parts.scales->expect_shape(parts.scales->shape());  // They must be floats.
+  parts.scales = module.take_floats(module.has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale");
   const ScaleBlock block = block_of(*parts.scales, shape, scheme);
   parts.block_rows = block.rows;
   const bool fp8 = parts.levels->type() == "F8_E4M3";

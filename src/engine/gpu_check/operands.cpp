@@ -118,16 +118,18 @@ Caches TrialMemory::caches(const PerCache<int32_t>& blocks, const PerCache<int64
   return caches;
 }
 
+const void* TrialMemory::uploaded(std::span<const std::byte> bytes) {
+  std::byte* data = allocate(std::ssize(bytes), Memory::Weights);
+  backend_.memory().upload(data, bytes.data(), std::ssize(bytes));
+  return data;
+}
+
 const float* TrialMemory::floats(const Floats& values) {
-  std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
-  backend_.memory().upload(data, values.data(), std::ssize(values) * 4);
-  return reinterpret_cast<const float*>(data);
+  return static_cast<const float*>(uploaded(std::as_bytes(std::span(values))));
 }
 
 const int32_t* TrialMemory::integers(const std::vector<int32_t>& values) {
-  std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
-  backend_.memory().upload(data, values.data(), std::ssize(values) * 4);
-  return reinterpret_cast<const int32_t*>(data);
+  return static_cast<const int32_t*>(uploaded(std::as_bytes(std::span(values))));
 }
 
 PackedMatrix TrialMemory::weights(const RepeatingWeights& weights, const MatrixShape& shape) {

@@ -70,6 +70,8 @@ class TrialMemory {
   Floats read(const Matrix& matrix) const;
 
  private:
+  const void* uploaded(std::span<const std::byte> bytes);
+
   Backend& backend_;
   std::vector<Buffer> buffers_;
 };

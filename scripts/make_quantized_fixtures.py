@@ -26,6 +26,7 @@ from typing import Any, Protocol
 
 import torch
 import transformers
+from make_expert_fixtures import make_cases
 from make_fixtures import PROMPT_LENGTHS, Fixture, make_case, oracle, random_model, set_up_torch, write_each
 from torch import Tensor
 from torch.nn import functional
@@ -52,6 +53,22 @@ def linear_layers(model: Any, with_head: bool = False) -> Iterator[tuple[str, An
         is_wanted = with_head or module is not model.get_output_embeddings()
         if isinstance(module, torch.nn.Linear | Conv1D) and is_wanted:
             yield name, module
+
+
+def fused_experts(model: Any) -> list[Any]:
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+def split_experts(model: Any) -> None:
+    """Gives each expert linear layers under their published names, as views of the model's 3-D tensors."""
+    for fused in fused_experts(model):
+        for number, (gate_up, down) in enumerate(zip(fused.gate_up_proj, fused.down_proj, strict=True)):
+            expert = torch.nn.ModuleDict()
+            gate, up = gate_up.chunk(2)
+            for name, matrix in dict(gate_proj=gate, up_proj=up, down_proj=down).items():
+                expert[name] = torch.nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
+                expert[name].weight = torch.nn.Parameter(matrix)
+            fused.add_module(str(number), expert)
 
 
 def save_packed(model: Any, packed: dict[str, Tensors], config: dict[str, Any], folder: Path) -> None:
@@ -315,7 +332,8 @@ class Fp8:
     def save(self, model: Any, folder: Path, observe: Observer) -> None:
         from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-        config: Any = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head"])
+        routers = [name for name, _ in model.named_modules() if name.endswith(".mlp.gate")]
+        config: Any = transformers.FineGrainedFP8Config(modules_to_not_convert=["lm_head", *routers])
         if not self.in_blocks:
             config.weight_block_size = None
         quantizer: Any = Fp8Quantize(SimpleNamespace(quantization_config=config))
@@ -352,6 +370,11 @@ def llama(dtype: torch.dtype = torch.float16, model_type: str = "llama", **optio
     return small(
         model_type, dtype, **dict(num_key_value_heads=2, head_dim=32, intermediate_size=256) | options
     )
+
+
+def qwen3_moe(dtype: torch.dtype, width: int) -> Fixture:
+    experts = dict(num_experts=4, num_experts_per_tok=2, norm_topk_prob=True)
+    return llama(dtype, "qwen3_moe", head_dim=16, moe_intermediate_size=width, **experts)
 
 
 def integers(bits: int, strategy: str, **options: Any) -> dict[str, Any]:
@@ -417,6 +440,9 @@ FIXTURES: dict[str, tuple[Fixture, Format]] = {
     # The MLP has several blocks in both directions, of which the last are partial.
     "fp8-block": (llama(torch.bfloat16, hidden_size=192, intermediate_size=320), Fp8(in_blocks=True)),
     "fp8-tensor": (llama(torch.bfloat16), Fp8(in_blocks=False)),
+    # Their routers are not quantized.
+    "moe-gptq": (qwen3_moe(torch.float16, 128), Gptq(4, 32, symmetric=False)),
+    "moe-fp8-block": (qwen3_moe(torch.bfloat16, 160), Fp8(in_blocks=True)),
 }
 
 
@@ -434,14 +460,18 @@ def make_uneven(matrix: Tensor) -> None:
 def write_fixture(name: str, folder: Path) -> None:
     fixture, packing = FIXTURES[name]
     model = random_model(fixture)
+    split_experts(model)
     for _, module in linear_layers(model, with_head=not model.config.tie_word_embeddings):
         make_uneven(matrix_of(module))
     # A new model has rotary frequencies that were never rounded.
     config = copy.deepcopy(model.config)
     exact = transformers.AutoModelForCausalLM.from_config(
-        config, dtype=torch.float64, attn_implementation="eager"
+        config, dtype=torch.float64, attn_implementation="eager", experts_implementation="eager"
     )
+    split_experts(exact)
     exact.eval().load_state_dict(model.state_dict())
+    for experts in fused_experts(model):
+        del experts.gate_up_proj, experts.down_proj
 
     def replace(module: str, weight: Tensor) -> None:
         matrix = matrix_of(exact.get_submodule(module))
@@ -451,8 +481,10 @@ def write_fixture(name: str, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     packing.save(model, folder, replace)
     (folder / "generation_config.json").unlink()
-    reference = oracle(exact)
-    cases = [make_case(reference, length) for length in PROMPT_LENGTHS]
+    if fused_experts(exact):
+        cases = make_cases(exact)
+    else:
+        cases = [make_case(oracle(exact), length) for length in PROMPT_LENGTHS]
     (folder / "expected.json").write_text(json.dumps({"cases": cases}) + "\n")
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures Lockstep on the CPU beside llama.cpp, transformers and CTranslate2.
 
-Writes table.md and chart.svg in the work folder, which also keeps the models (about 8 GB) and each shape's
+Writes table.md and chart.svg in the work folder, which also keeps the models (about 25 GB) and each shape's
 latest timings, so shapes can be measured one at a time. Example: compare_peers.py --work-dir /tmp/peers
 """
 
@@ -13,6 +13,7 @@ from statistics import median
 from typing import Any
 
 import engines
+import presets
 import transformers
 from matplotlib import rcParams
 from matplotlib.figure import Figure
@@ -33,6 +34,14 @@ class Case:
 class Shape:
     config: Any
     cases: list[Case]
+    preset: str | None = None
+
+
+def preset_shape(name: str, precisions: list[str], layers: int | None = None) -> Shape:
+    """A shape that Lockstep and llama.cpp each fill with random weights of their own."""
+    # At batch 16, long prompts would take most of the run and are not what is timed.
+    cases = [Case(precision, *size) for precision in precisions for size in ((1, 512), (16, 8))]
+    return Shape(presets.config(name, layers), cases, name)
 
 
 QUANTIZED = [Case("int8", 1, 128), Case("int4", 1, 128)]
@@ -89,17 +98,27 @@ SHAPES = {
         ATTENTION,
     ),
     "gptj-6b-4-layers": Shape(transformers.GPTJConfig(n_layer=4), ATTENTION),
+    "qwen3-30b-a3b-4-layers": preset_shape("qwen3-30b-a3b", ["bf16", "int4"], layers=4),
+    "gpt-oss-20b-4-layers": preset_shape("gpt-oss-20b", ["mxfp4"], layers=4),
+    "qwen3.5-0.8b": preset_shape("qwen3.5-0.8b", ["bf16", "int4"]),
 }
 
 
 def measure(name: str, args: argparse.Namespace) -> Timings:
     """The engines take turns, so that a slow spell of the machine falls on all of them."""
     shape = SHAPES[name]
+    preset = (shape.preset, shape.config.num_hidden_layers) if shape.preset else None
     timings: Timings = {}
     for _ in range(args.rounds):
         for case in shape.cases:
             work = engines.Work(
-                args.work_dir / name, case.precision, case.batch, case.prompt_length, args.steps, args.threads
+                args.work_dir / name,
+                case.precision,
+                case.batch,
+                case.prompt_length,
+                args.steps,
+                args.threads,
+                preset,
             )
             context = f", {case.prompt_length:,} tokens" if case.prompt_length > 128 else ""
             for (engine, setting), run in engines.contenders(
@@ -176,9 +195,9 @@ def main() -> None:
     for name in args.shapes:
         folder = args.work_dir / name
         if not (folder / "written").exists():
-            engines.write_models(
-                SHAPES[name].config, folder, sorted({case.precision for case in SHAPES[name].cases})
-            )
+            shape = SHAPES[name]
+            write = engines.write_preset if shape.preset else engines.write_models
+            write(shape.config, folder, sorted({case.precision for case in shape.cases}))
             (folder / "written").touch()
         if args.rounds > 0:
             (folder / "timings.json").write_text(json.dumps(measure(name, args)))

@@ -1,4 +1,4 @@
-"""Times prefill and greedy decode in each engine, on one folder of random weights."""
+"""Times prefill and greedy decode in each engine, on random weights of one shape."""
 
 import json
 import subprocess
@@ -12,10 +12,12 @@ from typing import Any
 
 import ctranslate2
 import llama_cpp_peer
+import random_gguf
 import torch
 import transformers
 
-LLAMA_CPP_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0"}
+LLAMA_CPP_TYPES = {"bf16": "bf16", "int8": "Q8_0", "int4": "Q4_0", "mxfp4": "MXFP4"}
+AS_STORED = ("bf16", "mxfp4")  # In mxfp4, all but the experts is bf16.
 CTRANSLATE2_TYPES = {"bf16": "float32", "int8": "int8"}  # It has no 16-bit type on a CPU.
 CTRANSLATE2_FAMILIES = ("gptj", "llama")
 
@@ -28,6 +30,7 @@ class Work:
     prompt_length: int
     steps: int  # Of decoding, after the prompt's own token.
     threads: int
+    preset: tuple[str, int] | None  # A name and a count of layers, in place of the folder's checkpoint.
 
     def prompts(self) -> list[list[int]]:
         generator = torch.Generator().manual_seed(0)
@@ -62,6 +65,11 @@ def write_models(config: Any, folder: Path, precisions: list[str]) -> None:
         Converter(str(folder / "hf")).convert(str(folder / "ctranslate2"), force=True)
 
 
+def write_preset(config: Any, folder: Path, precisions: list[str]) -> None:
+    """Only llama.cpp needs files: Lockstep draws a preset's weights as it loads."""
+    random_gguf.write_files(config, folder, [LLAMA_CPP_TYPES[p] for p in precisions])
+
+
 def time_steps(work: Work, forward: Callable[[list[list[int]], int], Any]) -> Speed:
     """`forward` takes each sequence's new tokens and their position, and returns the last tokens' logits."""
     forward([prompt[: 128 // work.batch] for prompt in work.prompts()], 0)  # Warms up.
@@ -86,16 +94,14 @@ def speed_from(work: Work, times: list[float]) -> Speed:
 
 def time_lockstep(work: Work, program: Path) -> Speed:
     command = [str(program), "bench", "--json", "--device", "cpu", "--dtype", "bf16", "--repeats", "1"]
-    command += [
-        "--model",
-        str(work.folder / "hf"),
-        "--threads",
-        str(work.threads),
-        "--batch",
-        str(work.batch),
-    ]
+    if work.preset:
+        name, layers = work.preset
+        command += ["--preset", name, "--layers", str(layers)]
+    else:
+        command += ["--model", str(work.folder / "hf")]
+    command += ["--threads", str(work.threads), "--batch", str(work.batch)]
     command += ["--prompt-len", str(work.prompt_length), "--gen-len", str(work.steps + 1)]
-    if work.precision != "bf16":
+    if work.precision not in AS_STORED:
         command += ["--quantize", work.precision]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     return Speed(report["prefill_tokens_per_s"], report["decode_tokens_per_s"])
@@ -159,11 +165,11 @@ def time_ctranslate2(work: Work) -> Speed:
 def contenders(family: str, work: Work, lockstep: Path) -> dict[tuple[str, str], Callable[[], Speed]]:
     """By engine and setting, all that can do this work."""
     found = {("Lockstep", ""): lambda: time_lockstep(work, lockstep)}
-    if family in llama_cpp_peer.ARCHITECTURES:
+    if family in llama_cpp_peer.ARCHITECTURES or family in random_gguf.ARCHITECTURES:
         found["llama.cpp", ""] = lambda: time_llama_cpp(work, flash_attention=False)
     if family in llama_cpp_peer.LIKE_LLAMA:
         found["llama.cpp", "flash attention"] = lambda: time_llama_cpp(work, flash_attention=True)
-    if work.precision == "bf16":
+    if work.precision == "bf16" and not work.preset:
         found["transformers", ""] = lambda: time_transformers(work, torch.bfloat16)
         # It can be the faster of the two on a processor without bf16 instructions.
         found["transformers", "fp32"] = lambda: time_transformers(work, torch.float32)

@@ -2,7 +2,8 @@
 """Prints a table of Lockstep's output tokens/s on one GPU, beside its H100 targets and transformers.
 
 Both engines get random fp16 weights and greedy decoding. transformers runs one fixed batch in each of its
-settings, for as long as --minutes allows, and its best is shown.
+settings, for as long as --minutes allows, and its best is shown. gpt-oss's experts are MXFP4 in Lockstep and
+fp16 in transformers.
 """
 
 import argparse
@@ -16,6 +17,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import presets
+
 
 @dataclass(frozen=True)
 class Work:
@@ -25,7 +28,7 @@ class Work:
     prompt_length: int
     output_length: int
     requests: int
-    target: int
+    target: int | None = None
     fp8: bool = False
 
 
@@ -36,12 +39,13 @@ TABLE = [
     Work("GPT-J-6B FP8, 128/128, queued", "gptj-6b", 1024, 128, 128, 2000, 30_000, fp8=True),
     Work("Mamba-2.8B, batch 1", "mamba-2.8b", 1, 128, 128, 1, 360),
     Work("Mamba-1.4B, batch 128, 2048/128", "mamba-1.4b", 128, 2048, 128, 128, 7_000),
+    Work("Qwen3-30B-A3B, batch 1", "qwen3-30b-a3b", 1, 128, 128, 1),
+    Work("Qwen3-30B-A3B, batch 64, 128/128", "qwen3-30b-a3b", 64, 128, 128, 64),
+    Work("gpt-oss-20b, batch 1", "gpt-oss-20b", 1, 128, 128, 1),
+    Work("gpt-oss-20b, batch 64, 128/128", "gpt-oss-20b", 64, 128, 128, 64),
+    Work("Qwen3.5-0.8B, batch 1", "qwen3.5-0.8b", 1, 128, 128, 1),
+    Work("Qwen3.5-0.8B, batch 64, 128/128", "qwen3.5-0.8b", 64, 128, 128, 64),
 ]
-PEER_CONFIGS: dict[str, dict[str, Any]] = {
-    "gptj-6b": {"model_type": "gptj", "num_hidden_layers": 28, "n_positions": 2176},
-    "mamba-2.8b": {"model_type": "mamba", "num_hidden_layers": 64, "hidden_size": 2560},
-    "mamba-1.4b": {"model_type": "mamba", "num_hidden_layers": 48, "hidden_size": 2048},
-}
 
 
 def time_lockstep(work: Work, args: argparse.Namespace) -> dict[str, Any]:
@@ -67,9 +71,8 @@ def run_transformers(work: Work, args: argparse.Namespace, results: Any) -> None
     import torch
     import transformers
 
-    keys = PEER_CONFIGS[work.preset] | ({"num_hidden_layers": args.layers} if args.layers else {})
     with torch.device(args.device):
-        config = transformers.AutoConfig.for_model(**keys)
+        config = presets.config(work.preset, args.layers)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
 
     def seconds(batch: int, length: int, **options: Any) -> float:
@@ -144,7 +147,8 @@ def main() -> int:
         rate = report.get("output_tokens_per_s")
         peer = peers.get(work)
         cells = [
-            f"{work.name} | {work.target:,}",
+            work.name,
+            f"{work.target:,}" if work.target else "none",
             f"{rate:,.1f} | {report['scratch_bytes'] / 1e9:.2f} GB" if rate else "failed | ",
             f"{peer[0]:,.1f} ({peer[1]})" if peer else "not measured",
             f"{rate / peer[0]:.1f}" if rate and peer else "",

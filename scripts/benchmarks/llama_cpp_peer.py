@@ -19,7 +19,7 @@ ARCHITECTURES = {
     "mamba": gguf.MODEL_ARCH.MAMBA,
     "mamba2": gguf.MODEL_ARCH.MAMBA2,
 }
-LIKE_LLAMA = ("llama", "qwen3", "gemma3_text")
+LIKE_LLAMA = ("llama", "qwen3", "gemma3_text", "qwen3_moe", "gpt_oss", "qwen3_5_text")
 FILE_TYPES = {
     "bf16": llama_cpp.LLAMA_FTYPE_MOSTLY_BF16,
     "Q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
@@ -84,6 +84,15 @@ def rearrange(name: str, tensor: torch.Tensor, config: Any) -> torch.Tensor:
     return tensor
 
 
+def quantize(source: Path, file_type: str) -> None:
+    """Writes <file type>.gguf beside `source`."""
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = FILE_TYPES[file_type]
+    target = source.with_name(f"{file_type}.gguf")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) != 0:
+        raise RuntimeError(f"llama.cpp could not write {target}")
+
+
 def write_files(model: Any, folder: Path, file_types: Sequence[str]) -> None:
     """Writes <file type>.gguf for each, with llama.cpp's own quantizer."""
     config = model.config
@@ -102,11 +111,7 @@ def write_files(model: Any, folder: Path, file_types: Sequence[str]) -> None:
     writer.write_tensors_to_file()
     writer.close()
     for file_type in file_types:
-        options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = FILE_TYPES[file_type]
-        target = folder / f"{file_type}.gguf"
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)) != 0:
-            raise RuntimeError(f"llama.cpp could not write {target}")
+        quantize(source, file_type)
     source.unlink()
 
 

@@ -3,7 +3,8 @@ set_source_files_properties(arena.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_CH
 
 # A program and a plug-in work together only if these headers were the same for both.
 set(interface "")
-foreach(header backend/backend.h backend/cuda_plugin.h backend/device_info.h backend/gemm_table.h backend/group.h
+foreach(header backend/args/dense.h backend/args/experts.h backend/args/sequence.h
+               backend/backend.h backend/cuda_plugin.h backend/device_info.h backend/gemm_table.h backend/group.h
                backend/memory.h backend/ops.h backend/sampling.h backend/step.h backend/tuner.h backend/variants.h
                core/dtype.h core/error.h core/matrix.h core/quantize.h)
   file(SHA256 ${PROJECT_SOURCE_DIR}/src/${header} digest)

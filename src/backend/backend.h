@@ -25,9 +25,10 @@ struct BackendOptions {
 // What a back end must know of a model to size its own buffers, on this rank.
 struct Workload {
   StepLimits limits;
-  int64_t vocab = 0;               // Over all ranks.
-  std::vector<MatrixShape> gemms;  // Every shape that linear() and selective_scan() will be given.
-  int64_t head_dim = 0;            // The largest of any attention layer; 0 without one.
+  int64_t vocab = 0;                   // Over all ranks.
+  std::vector<MatrixShape> gemms;      // Every shape that linear() and selective_scan() will be given.
+  int64_t head_dim = 0;                // The largest of any attention layer; 0 without one.
+  std::vector<MixtureShape> mixtures;  // Every shape that route() and mix_experts() will be given.
 };
 
 // Puts a batch on the device, and runs or replays a forward pass over it.

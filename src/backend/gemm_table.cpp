@@ -12,7 +12,7 @@ std::string_view tuning_kind(const QuantFormat& format) {
 
 std::optional<QuantFormat> format_of_tuning_kind(std::string_view name) {
   for (const QuantFormat& format :
-       {QuantFormat{}, {Quantization::Int8}, {Quantization::Int4}, {Quantization::Fp8}, kFp8ByRow}) {
+       {QuantFormat{}, {Quantization::Int8}, {Quantization::Int4}, {Quantization::Fp8}, kFp8ByRow, kMxfp4}) {
     if (tuning_kind(format) == name) return format;
   }
   return std::nullopt;

@@ -8,9 +8,9 @@ lockstep_library(checkpoint
           reordered.cpp rounded.cpp tensor.cpp views.cpp
           formats/npy.cpp formats/pickle.cpp formats/safetensors.cpp formats/torch_file.cpp formats/zip.cpp
           layouts/detect.cpp layouts/faster_transformer.cpp layouts/hugging_face.cpp layouts/mesh_jax.cpp
-          layouts/multimodal.cpp layouts/original_mamba.cpp
-          quantizers/module.cpp quantizers/packed_by_column.cpp quantizers/packed_by_row.cpp quantizers/scheme.cpp
-          quantizers/translate.cpp
+          layouts/multimodal.cpp layouts/original_mamba.cpp layouts/stacked_experts.cpp
+          quantizers/module.cpp quantizers/mxfp4.cpp quantizers/packed_by_column.cpp quantizers/packed_by_row.cpp
+          quantizers/scheme.cpp quantizers/translate.cpp
           shards/quantized_shares.cpp shards/rank_file.cpp shards/reader.cpp shards/writer.cpp
   PUBLIC lockstep_core
   PRIVATE lockstep_ini PkgConfig::LIBZIP PkgConfig::XXHASH)

@@ -64,9 +64,9 @@ JsonObject JsonObject::of(Json object, const std::string& origin) {
   return {std::make_shared<const Json>(std::move(object)), origin, ""};
 }
 
-JsonObject JsonObject::read(const std::filesystem::path& path) {
+JsonObject JsonObject::read(const std::filesystem::path& path, int64_t most_bytes) {
   require_file(path);
-  return parse(without_bom(read_file(path, kMaxJsonBytes), path.string()), path.string());
+  return parse(without_bom(read_file(path, most_bytes), path.string()), path.string());
 }
 
 const Json* JsonObject::find(const std::string& key) const {

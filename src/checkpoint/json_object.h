@@ -16,6 +16,8 @@ namespace lockstep {
 inline constexpr int64_t kMaxDimension = int64_t{1} << 24;
 inline constexpr int64_t kMaxLayers = 4096;
 inline constexpr int64_t kMaxJsonBytes = 16'000'000;
+// For what lists a checkpoint's tensors, of which a mixture of experts has hundreds of thousands.
+inline constexpr int64_t kMaxListingBytes = 256'000'000;
 
 // A JSON object from a checkpoint, with typed access. A null counts as absent. A key that is absent and has
 // no fallback, or that has the wrong type or range, throws an Error that names the file and the key.
@@ -24,7 +26,7 @@ class JsonObject {
   // Also takes Python's Infinity and NaN, bare or as {"__float__": "Infinity"}.
   static JsonObject parse(std::string_view text, const std::string& origin);
   static JsonObject of(Json object, const std::string& origin);
-  static JsonObject read(const std::filesystem::path& path);
+  static JsonObject read(const std::filesystem::path& path, int64_t most_bytes = kMaxJsonBytes);
 
   const std::string& origin() const { return origin_; }
   std::vector<std::string> keys() const;

@@ -24,6 +24,11 @@ RawTensor::RawTensor(Description description, std::string type, BytesPtr bytes, 
   }
 }
 
+TensorPtr RawTensor::expert(int64_t index) const {
+  return std::make_shared<RawTensor>(describe_expert(index), type_, bytes_,
+                                     offset_ + index * cols() * element_bytes(type_).value());
+}
+
 void RawTensor::read_elements(const Block& block, void* out) const {
   // Reading past this much costs about as much as one more call to the kernel.
   constexpr int64_t kLargestGap = 4096;

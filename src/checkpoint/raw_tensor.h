@@ -16,6 +16,7 @@ class RawTensor final : public Tensor {
 
   const std::string& type() const { return type_; }
   void read(const Block& /*block*/, const Matrix& /*out*/) const override { expect_shape(shape()); }
+  TensorPtr expert(int64_t index) const override;
   // Copies the block's elements, row after row.
   void read_elements(const Block& block, void* out) const;
   std::vector<uint32_t> read_words(const Block& block) const;  // For I32.

@@ -63,6 +63,11 @@ class StoredTensor final : public Tensor {
     }
   }
 
+  TensorPtr expert(int64_t index) const override {
+    if (col_stride_ != 1) return Tensor::expert(index);
+    return stored_tensor(describe_expert(index), bytes_, offset_ + index * row_stride_ * size_of(dtype()));
+  }
+
  private:
   void read_unconverted(const Block& block, const Matrix& out) const {
     const int64_t element = size_of(dtype());
@@ -213,6 +218,18 @@ Levels Tensor::read_levels(const Block& block) const {
   return levels;
 }
 
+TensorPtr Tensor::expert(int64_t /*index*/) const {
+  expect_shape(shape());
+  fail("{} has permuted axes; expected a contiguous tensor", origin());
+}
+
+Tensor::Description Tensor::describe_expert(int64_t index) const {
+  return {fmt::format("expert {} of {}", index, origin()),
+          {shape().begin() + 1, shape().end()},
+          dtype(),
+          description_.defect};
+}
+
 TensorPtr stored_tensor(const Tensor::Description& description, const BytesPtr& bytes, int64_t offset,
                         Shape strides) {
   const auto& [origin, shape, dtype, defect, quantization] = description;
@@ -251,6 +268,11 @@ TensorPtr stored_tensor(const Tensor::Description& description, const BytesPtr& 
     return transposed(std::make_shared<StoredTensor>(flipped, bytes, offset, col_stride, 1));
   }
   return std::make_shared<StoredTensor>(description, bytes, offset, row_stride, col_stride);
+}
+
+void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tensor) {
+  const auto [entry, added] = tensors.emplace(name, tensor);
+  if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), tensor->origin());
 }
 
 TensorPtr unreadable_tensor(const Tensor::Description& description) {

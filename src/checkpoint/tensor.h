@@ -99,11 +99,20 @@ class Tensor {
 
   std::vector<float> read_floats(const Block& block) const;
 
+  // Of a stack of experts as a file holds it: the tensor at `index` along the first axis.
+  virtual std::shared_ptr<const Tensor> expert(int64_t index) const;
+
+ protected:
+  Description describe_expert(int64_t index) const;
+
  private:
   Description description_;
 };
 using TensorPtr = std::shared_ptr<const Tensor>;
 using TensorMap = std::map<std::string, TensorPtr>;
+
+// Throws if the name is taken.
+void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tensor);
 
 // Element (i, j, ...) is at byte offset + (i * strides[0] + j * strides[1] + ...) * size_of(dtype); no
 // strides mean row-major. Throws if any element lies outside `bytes`.

@@ -10,12 +10,13 @@
 namespace lockstep {
 
 std::string_view name_of(Quantization quantization) {
-  constexpr std::array<std::string_view, 4> kNames = {"none", "int8", "int4", "fp8"};
+  constexpr std::array<std::string_view, 5> kNames = {"none", "int8", "int4", "fp8", "fp4"};
   return kNames.at(static_cast<size_t>(quantization));
 }
 
 std::optional<Quantization> parse_quantization(std::string_view name) {
-  for (const auto q : {Quantization::None, Quantization::Int8, Quantization::Int4, Quantization::Fp8}) {
+  for (const auto q :
+       {Quantization::None, Quantization::Int8, Quantization::Int4, Quantization::Fp8, Quantization::Fp4}) {
     if (name == name_of(q)) return q;
   }
   return std::nullopt;
@@ -48,8 +49,15 @@ namespace {
 constexpr int64_t kHalfChunk = kChunkCols / 2;
 using Chunk = std::array<int8_t, kChunkCols>;
 
+// The four bits of each fp4 level, from -12 on.
+constexpr auto kFp4Codes = [] {
+  std::array<int8_t, 25> codes{};
+  for (int code = 15; code >= 0; --code) codes[kFp4Levels[code] + 12] = static_cast<int8_t>(code);
+  return codes;
+}();
+
 void pack_levels(Quantization element, const int8_t* levels, int64_t cols, uint8_t* values) {
-  if (element != Quantization::Int4) {
+  if (!has_four_bits(element)) {
     std::memcpy(values, levels, cols);
     std::fill(values + cols, values + chunk_count(cols) * kChunkCols, 0);
     return;
@@ -60,6 +68,9 @@ void pack_levels(Quantization element, const int8_t* levels, int64_t cols, uint8
       std::memcpy(chunk.data(), levels + first, kChunkCols);
     } else {
       std::memcpy(chunk.data(), levels + first, cols - first);
+    }
+    if (element == Quantization::Fp4) {
+      for (int8_t& level : chunk) level = static_cast<int8_t>(kFp4Codes[level + 12] - 8);
     }
     for (int64_t j = 0; j < kHalfChunk; ++j)
       values[j] = static_cast<uint8_t>((chunk[j] + 8) | (chunk[j + kHalfChunk] + 8) << 4);
@@ -86,7 +97,7 @@ void PackedLevels::pack(const QuantFormat& format, const Levels& from) {
 }
 
 void unpack_levels(Quantization element, const uint8_t* values, int64_t cols, int8_t* levels) {
-  if (element != Quantization::Int4) {
+  if (!has_four_bits(element)) {
     std::memcpy(levels, values, cols);
     return;
   }
@@ -95,6 +106,9 @@ void unpack_levels(Quantization element, const uint8_t* values, int64_t cols, in
     for (int64_t j = 0; j < kHalfChunk; ++j) {
       chunk[j] = static_cast<int8_t>((values[j] & 15) - 8);
       chunk[j + kHalfChunk] = static_cast<int8_t>((values[j] >> 4) - 8);
+    }
+    if (element == Quantization::Fp4) {
+      for (int8_t& level : chunk) level = kFp4Levels[level + 8];
     }
     if (cols - first >= kChunkCols) {
       std::memcpy(levels + first, chunk.data(), kChunkCols);

@@ -40,7 +40,7 @@ std::optional<DType> dtype_named(const std::string& name) {
 
 Quantization quantization_named(const std::string& name) {
   const std::optional<Quantization> quantization = parse_quantization(name);
-  if (!quantization) {
+  if (!quantization || quantization == Quantization::Fp4) {
     fail(
         "expected none, int8, int4 or fp8, found \"{}\". A checkpoint that is quantized already, as with AWQ "
         "or GPTQ, needs no such option",

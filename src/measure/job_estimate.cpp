@@ -1,6 +1,7 @@
 #include "measure/job_estimate.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace lockstep {
 namespace {
@@ -47,6 +48,13 @@ double sum_seconds(double bytes, int64_t ranks, const Cluster& cluster) {
 
 }  // namespace
 
+double StageCosts::weight_bytes_read(double rows) const {
+  double bytes = weight_bytes;
+  for (const MixtureCosts& mixture : mixtures)
+    bytes += mixture.bytes * (1 - std::pow(1 - mixture.chosen_share, rows));
+  return bytes;
+}
+
 double estimate_seconds(const JobSize& job, const LayoutCosts& layout, const Cluster& cluster) {
   const double bandwidth = kAssumedEfficiency * cluster.gigabytes_per_s * 1e9;
   const double flops = kAssumedEfficiency * cluster.teraflops * 1e12;
@@ -62,7 +70,7 @@ double estimate_seconds(const JobSize& job, const LayoutCosts& layout, const Clu
   double slowest = 0;  // The stages work at once, so that one sets the pace.
   for (const StageCosts& stage : layout.stages) {
     const double step =
-        std::max(stage.weight_bytes / bandwidth, rows * stage.flops_per_token / flops) +
+        std::max(stage.weight_bytes_read(rows) / bandwidth, rows * stage.flops_per_token / flops) +
         std::max(stage.head_bytes / bandwidth, logit_rows * stage.head_flops_per_token / flops) +
         stage.layers * kLaunchSecondsPerLayer +
         stage.sums * sum_seconds(residual_bytes, layout.sizes.tensor, cluster) + hand_over;

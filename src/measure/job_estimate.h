@@ -25,17 +25,26 @@ struct AttentionCosts {
   double bytes_per_token = 0;
 };
 
+// One layer's experts, of which a step reads only those that its rows choose.
+struct MixtureCosts {
+  double bytes = 0;         // Of them all.
+  double chosen_share = 0;  // By one row.
+};
+
 // What one rank of a pipeline stage does.
 struct StageCosts {
   int64_t layers = 0;
   int64_t sums = 0;         // All-reduces in a step.
-  double weight_bytes = 0;  // Of its layers' matrices.
+  double weight_bytes = 0;  // Of its layers' matrices, apart from experts.
+  std::vector<MixtureCosts> mixtures;
   double flops_per_token = 0;
   double head_bytes = 0;
   double head_flops_per_token = 0;
   AttentionCosts full;
   AttentionCosts windowed;
   double state_bytes_per_sequence = 0;
+
+  double weight_bytes_read(double rows) const;  // In a step, if all experts are equally likely.
 };
 
 struct LayoutCosts {

@@ -63,6 +63,11 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
     costs.flops_per_token +=
         (stand_in.fp8_weights || shape.format == kFp8ByRow ? 1.0 : 2.0) * shape.rows * shape.cols;
   }
+  for (const auto& [experts, chosen, up, down] : plan.needs.layer_mixtures) {
+    costs.mixtures.push_back(
+        {1.0 * experts * (memory.packed_bytes(up) + memory.packed_bytes(down)), 1.0 * chosen / experts});
+    costs.flops_per_token += 2.0 * chosen * (up.rows * up.cols + down.rows * down.cols);
+  }
   if (layout.stage + 1 == layout.stages) {
     costs.head_bytes = memory.packed_bytes(plan.needs.head_gemm);
     costs.head_flops_per_token = 2.0 * plan.needs.head_gemm.rows * plan.needs.head_gemm.cols;
@@ -101,7 +106,7 @@ std::string row_of(const Option& option, const Cluster& cluster, bool has_job) {
   double bytes_per_token = 0;  // A token passes the stages in turn, and their tensor ranks side by side.
   double flops_per_token = 0;
   for (const StageCosts& stage : costs.stages) {
-    bytes_per_token += stage.weight_bytes + stage.head_bytes;
+    bytes_per_token += stage.weight_bytes_read(1) + stage.head_bytes;
     flops_per_token += stage.flops_per_token * costs.sizes.tensor;
   }
   const std::string room = costs.cache_tokens > 0 ? fmt::format("{} tokens", costs.cache_tokens)

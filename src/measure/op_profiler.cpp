@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 namespace lockstep {
 
@@ -82,6 +83,34 @@ void OpProfiler::ssd_scan(const Step& step, const SsdScanArgs& args) {
   const double state = static_cast<double>(args.x.cols) * args.state_size;
   measure("ssd_scan", step.run_count * state * sizeof(float), 4 * step.rows * state,
           [&] { backend_.ops().ssd_scan(step, args); });
+}
+
+void OpProfiler::delta_scan(const Step& step, const DeltaScanArgs& args) {
+  const double state = static_cast<double>(args.v.cols) * args.key_dim;
+  measure("delta_scan", step.run_count * state * sizeof(float), 6 * step.rows * state,
+          [&] { backend_.ops().delta_scan(step, args); });
+}
+
+void OpProfiler::gate(const GateArgs& args) {
+  measure("gate", 0, 0, [&] { backend_.ops().gate(args); });
+}
+
+void OpProfiler::route(const RouteArgs& args) {
+  const double weights = static_cast<double>(args.routing.experts) * args.in.cols;
+  measure("route", weights * sizeof(float), 2 * args.in.rows * weights, [&] { backend_.ops().route(args); });
+}
+
+// Only the experts that some row has chosen need be read.
+void OpProfiler::mix_experts(const MixExpertsArgs& args) {
+  std::vector<ExpertChoice> choices(args.in.rows * args.routing.chosen);
+  backend_.memory().download(choices.data(), args.routing.choices,
+                             std::ssize(choices) * sizeof(ExpertChoice));
+  std::set<int32_t> used;
+  for (const ExpertChoice& choice : choices) used.insert(choice.expert);
+  const MixtureShape shape = args.shape();
+  measure("mix_experts", std::ssize(used) * (weight_bytes(shape.up) + weight_bytes(shape.down)),
+          2.0 * std::ssize(choices) * (shape.up.rows * shape.up.cols + shape.down.rows * shape.down.cols),
+          [&] { backend_.ops().mix_experts(args); });
 }
 
 void OpProfiler::group_norm(const GroupNormArgs& args) {

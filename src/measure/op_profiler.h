@@ -39,7 +39,11 @@ class OpProfiler final : public StepProfiler, private Ops {
   void causal_conv(const Step& step, const ConvArgs& args) override;
   void selective_scan(const Step& step, const SelectiveScanArgs& args) override;
   void ssd_scan(const Step& step, const SsdScanArgs& args) override;
+  void delta_scan(const Step& step, const DeltaScanArgs& args) override;
   void group_norm(const GroupNormArgs& args) override;
+  void gate(const GateArgs& args) override;
+  void route(const RouteArgs& args) override;
+  void mix_experts(const MixExpertsArgs& args) override;
   void gather_rows(const Step& step, const GatherArgs& args) override;
 
   void measure(const std::string& name, double bytes, double flops, const std::function<void()>& op);

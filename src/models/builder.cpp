@@ -17,14 +17,24 @@ DType Builder::activation_dtype() const {
   return backend_ != nullptr ? backend_->info().activation_dtype : DType::F32;
 }
 
-PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool may_quantize) {
+Weight Builder::formed(Segments segments, Join join, MatrixRole role, Quantization asked) const {
   for (Segment& segment : segments) {
-    choose_quantization(segment, role, may_quantize ? layout_.quantization : Quantization::None, stored_);
+    choose_quantization(segment, role, asked, stored_);
     if (segment.is_rounded_by_device() && backend_ != nullptr && !backend_->info().capabilities.rounds_to_fp8)
       fail("rounding weights to fp8 needs a GPU; on the CPU, --quantize takes int8 or int4");
   }
-  Weight& weight = weights_.emplace_back(Weight{.segments = std::move(segments), .join = join, .role = role});
+  Weight weight{.segments = std::move(segments), .join = join, .role = role};
   choose_form(weight);
+  return weight;
+}
+
+int64_t Builder::packed_bytes(const MatrixShape& shape) const {
+  return backend_ != nullptr ? backend_->memory().packed_bytes(shape) : 0;
+}
+
+PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool may_quantize) {
+  Weight& weight = weights_.emplace_back(
+      formed(std::move(segments), join, role, may_quantize ? layout_.quantization : Quantization::None));
   const MatrixShape& shape = weight.shape;
   if (role == MatrixRole::Head || role == MatrixRole::TiedHead) {
     needs_.head_gemm = shape;
@@ -35,13 +45,35 @@ PackedMatrix Builder::matrix(Segments segments, Join join, MatrixRole role, bool
   if (role != MatrixRole::Embedding && std::find(gemms.begin(), gemms.end(), shape) == gemms.end()) {
     gemms.push_back(shape);
   }
-  weight.data = arenas_.weights.take(backend_ != nullptr ? backend_->memory().packed_bytes(shape) : 0);
+  weight.data = arenas_.weights.take(packed_bytes(shape));
   if (!weight.input_order.empty())
     weight.input_order_data = arenas_.weights.take(shape.cols * sizeof(int32_t));
   if (!weight.input_scales.empty())
     weight.input_scales_data = arenas_.weights.take(shape.cols * sizeof(float));
   return {weight.data, shape, reinterpret_cast<const int32_t*>(weight.input_order_data),
           reinterpret_cast<const float*>(weight.input_scales_data)};
+}
+
+ExpertMatrices Builder::expert_matrices(std::vector<Segments> experts, Join join) {
+  for (Segments& segments : experts)
+    weights_.push_back(formed(std::move(segments), join, MatrixRole::Expert, layout_.quantization));
+  const std::span weights = std::span(weights_).last(experts.size());
+  choose_common_form(weights);
+  const int64_t stride = round_up(packed_bytes(weights[0].shape), 256);
+  const int64_t order_bytes = std::ssize(weights[0].input_order) * sizeof(int32_t);
+  std::byte* const data = arenas_.weights.take(std::ssize(weights) * stride);
+  std::byte* const orders = arenas_.weights.take(std::ssize(weights) * order_bytes);
+  for (int64_t expert = 0; data != nullptr && expert < std::ssize(weights); ++expert) {
+    weights[expert].data = data + expert * stride;
+    weights[expert].input_order_data = orders + expert * order_bytes;
+  }
+  return {{data, weights[0].shape, reinterpret_cast<const int32_t*>(orders)}, stride};
+}
+
+void Builder::note_mixture(const MixtureShape& mixture) {
+  needs_.layer_mixtures.push_back(mixture);
+  std::vector<MixtureShape>& known = needs_.workload.mixtures;
+  if (std::ranges::count(known, mixture) == 0) known.push_back(mixture);
 }
 
 Segment Builder::as_in_a_layer(Segment segment) const {

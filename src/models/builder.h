@@ -39,6 +39,10 @@ class Builder {
 
   PackedMatrix matrix(Segments segments, Join join = Join::Stack, MatrixRole role = MatrixRole::Layer,
                       bool may_quantize = true);
+  // Each expert's segments make one matrix. They all get one format, and lie evenly spaced. The bias is
+  // unset.
+  ExpertMatrices expert_matrices(std::vector<Segments> experts, Join join);
+  void note_mixture(const MixtureShape& mixture);
   // Cuts rows where their quantization changes, into runs that each make one matrix.
   std::vector<Fused> cut_by_quantization(const Fused& rows) const;
   // Of a layer's matrix. A rank's share of its inputs takes the least room if it is a multiple of this.
@@ -71,6 +75,8 @@ class Builder {
   ModelNeeds needs() const;
 
  private:
+  Weight formed(Segments segments, Join join, MatrixRole role, Quantization asked) const;
+  int64_t packed_bytes(const MatrixShape& shape) const;
   Segment as_in_a_layer(Segment segment) const;
   Matrix scratch(Arena& arena, const std::string& name, DType dtype, int64_t cols);
   CacheShare reserve(CacheKind kind, int64_t bytes);

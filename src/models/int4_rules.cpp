@@ -4,12 +4,13 @@ namespace lockstep {
 namespace {
 
 void add_rules(LayerSpec& layer, bool is_at_an_end) {
-  auto* attention = layer.mixer ? std::get_if<AttentionSpec>(&layer.mixer->block) : nullptr;
+  auto* attention = layer.find_attention();
   auto* mlp = layer.feed_forward ? std::get_if<MlpSpec>(&layer.feed_forward->block) : nullptr;
   const std::string values = attention != nullptr ? attention->v.weight.name() : "";
   if (attention != nullptr) {
     attention->v.weight.int4.keeps_8_bits = true;
-    attention->q.weight.int4 = attention->k.weight.int4 = {.reads_like = values};
+    attention->q.weight.int4 = attention->k.weight.int4 =
+        attention->gate.weight.int4 = {.reads_like = values};
     // In a parallel block it is one matrix with the MLP's last.
     attention->out.weight.int4.keeps_8_bits = is_at_an_end && layer.parallel;
   }

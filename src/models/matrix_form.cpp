@@ -12,10 +12,9 @@ namespace {
 // Errors in the head go straight into the logits, so it never has fewer than 8 bits.
 QuantFormat format_for(const Source& source, MatrixRole role, Quantization asked) {
   if (asked == Quantization::None || role == MatrixRole::Sensitive) return {};
-  if (asked == Quantization::Fp8)
-    return role == MatrixRole::Layer || role == MatrixRole::Head ? kFp8ByRow : QuantFormat{};
-  return asked == Quantization::Int4 && role == MatrixRole::Layer && !source.int4.keeps_8_bits ? kOwnInt4
-                                                                                               : kOwnInt8;
+  const bool in_a_layer = role == MatrixRole::Layer || role == MatrixRole::Expert;
+  if (asked == Quantization::Fp8) return in_a_layer || role == MatrixRole::Head ? kFp8ByRow : QuantFormat{};
+  return asked == Quantization::Int4 && in_a_layer && !source.int4.keeps_8_bits ? kOwnInt4 : kOwnInt8;
 }
 
 template <class Value>
@@ -125,15 +124,15 @@ void choose_groups(Weight& weight) {
 }  // namespace
 
 // Rounding a weight again cannot bring back what it has lost. So a stored matrix stays unless fewer bits, or
-// the other kind of number, are asked for.
+// the other kind of number, are asked for. fp4 always stays: its models were trained in it.
 void choose_quantization(Segment& segment, MatrixRole role, Quantization asked,
                          const StoredQuantizations& stored) {
   const auto found = stored.find(segment.source.name());
   segment.quantization = found != stored.end() ? found->second : StoredQuantization{};
   const Quantization has = segment.quantization.format.element;
   const QuantFormat wanted = format_for(segment.source, role, asked);
-  segment.is_rounded =
-      wanted.is_quantized() && wanted.element != has && !(has == Quantization::Int4 && wanted == kOwnInt8);
+  segment.is_rounded = wanted.is_quantized() && wanted.element != has && has != Quantization::Fp4 &&
+                       !(has == Quantization::Int4 && wanted == kOwnInt8);
   if (segment.is_rounded) segment.quantization = {wanted};
 }
 
@@ -159,6 +158,32 @@ void choose_form(Weight& weight) {
   }
   weight.shape.format = format;
   if (format.is_quantized()) choose_groups(weight);
+}
+
+void choose_common_form(std::span<Weight> experts) {
+  const bool ordered = std::ranges::any_of(experts, [](const Weight& w) { return !w.input_order.empty(); });
+  const MatrixShape first = experts[0].shape;
+  QuantFormat format = first.format;
+  for (const Weight& expert : experts) {
+    const QuantFormat& own = expert.shape.format;
+    if (expert.shape == first && expert.input_scales.empty()) continue;
+    // Any other format holds its levels with smaller groups or more bits too.
+    const bool may_widen = !ordered && own != kFp8ByRow && first.format != kFp8ByRow;
+    const int64_t group = std::gcd(format.group, own.group);
+    format = may_widen ? common_format(format, own) : QuantFormat{};
+    if (format.is_quantized()) format.group = group;
+  }
+  for (Weight& expert : experts) {
+    if (!format.is_quantized()) {
+      expert.shape = joined_shape(expert.segments, expert.join);
+      expert.input_order = {};
+      expert.input_scales = {};
+    } else if (ordered && expert.input_order.empty()) {
+      expert.input_order.resize(expert.shape.cols);
+      std::iota(expert.input_order.begin(), expert.input_order.end(), 0);
+    }
+    expert.shape.format = format;
+  }
 }
 
 }  // namespace lockstep

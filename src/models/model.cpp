@@ -26,8 +26,10 @@ std::unique_ptr<LayerBlock> build_block(Builder& builder, const LayerSpec& layer
 std::string kind_as_stored(const Builder& builder, const LayerSpec& layer) {
   Builder::Arenas measuring;
   Builder probe = builder.unsplit(measuring);
-  for (const BlockSpec* block : blocks_of(layer))
-    probe.matrix(build_block(probe, layer, *block)->output_projection().weights, Join::SideBySide);
+  for (const BlockSpec* block : blocks_of(layer)) {
+    const Segments projection = build_block(probe, layer, *block)->output_projection().weights;
+    if (!projection.empty()) probe.matrix(projection, Join::SideBySide);
+  }
   std::string kind = kind_of(layer);
   for (const Weight& weight : probe.weights())
     kind += "; " + describe(weight.shape.format) + (weight.input_order.empty() ? "" : ", ordered");

@@ -58,6 +58,7 @@ struct ModelNeeds {
   // This rank's layer matrices, once for each use in a step, and its head: for tuning and for rooflines.
   std::vector<MatrixShape> layer_gemms;
   MatrixShape head_gemm;
+  std::vector<MixtureShape> layer_mixtures;  // Likewise its experts, which are not among layer_gemms.
 };
 
 }  // namespace lockstep

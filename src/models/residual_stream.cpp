@@ -69,7 +69,7 @@ void ResidualStream::reserve_for_norm_pending(Builder& builder) {
 void ResidualStream::connect(Builder& builder, const BlockSpec& spec, const OutputProjection& output,
                              BlockEdges& edges) {
   const int64_t width = residual_.cols;
-  edges.projection = builder.matrix(output.weights, Join::SideBySide);
+  if (!output.weights.empty()) edges.projection = builder.matrix(output.weights, Join::SideBySide);
   edges.bias = builder.floats(output.biases, {.join = Join::Sum});
   edges.deferred_width = output.deferred_width;
   // Outputs that still lack their norm can overflow fp16. Their sum of squares rides in one more column.

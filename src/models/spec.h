@@ -4,6 +4,8 @@
 #include <variant>
 
 #include "models/layers/attention.h"
+#include "models/layers/delta_net.h"
+#include "models/layers/experts.h"
 #include "models/layers/mamba.h"
 #include "models/layers/mlp.h"
 
@@ -14,7 +16,7 @@ namespace lockstep {
 // x += norm_after(block(norm_before(x))) * multiplier
 struct BlockSpec {
   Affine norm_before;  // Optional.
-  std::variant<AttentionSpec, MambaSpec, Mamba2Spec, MlpSpec> block;
+  std::variant<AttentionSpec, MambaSpec, Mamba2Spec, DeltaNetSpec, MlpSpec, ExpertsSpec> block;
   Affine norm_after;  // Optional.
   float multiplier = 1;
   // x first becomes norm_before(x). A model that norms each block's sum is a stack of such blocks, in which
@@ -34,6 +36,7 @@ struct LayerSpec {
   AttentionSpec& attention() { return std::get<AttentionSpec>(mixer.value().block); }
   MlpSpec& mlp() { return std::get<MlpSpec>(feed_forward.value().block); }
   // Null if the layer has none.
+  AttentionSpec* find_attention() { return mixer ? std::get_if<AttentionSpec>(&mixer->block) : nullptr; }
   const AttentionSpec* find_attention() const {
     return mixer ? std::get_if<AttentionSpec>(&mixer->block) : nullptr;
   }

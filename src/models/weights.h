@@ -118,6 +118,7 @@ inline constexpr FloatForm kScaleForm{.random_center = 1};
 // Which of a model's matrices --quantize applies to, and in what form.
 enum class MatrixRole {
   Layer,
+  Expert,     // As Layer, but a step uses only some of these.
   Sensitive,  // Small, and always held unquantized.
   Embedding,
   TiedHead,  // Also the embedding.

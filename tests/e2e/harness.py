@@ -38,6 +38,22 @@ DENSE_VARIANTS = [
     "falcon-grouped",
     "gpt-bigcode",
 ]
+# Those with experts, with recurrent layers among their attention, or with both.
+MIXTURES_AND_HYBRIDS = [
+    "mixtral",
+    "qwen3-moe",
+    "qwen3-moe-fused",
+    "gpt-oss",
+    "jamba",
+    "granite-hybrid",
+    "granite-hybrid-dense",
+    "nemotron-h",
+    "nemotron-h-latent",
+    "qwen3.5-text",
+    "qwen3.5-moe-text",
+    "qwen3.5",
+    "qwen3.5-moe",
+]
 
 # Open MPI settings that halve start-up time and keep its traffic on this machine.
 ENVIRONMENT = {
@@ -122,7 +138,7 @@ def parse_jsonl(text):
 
 def program_for(model):
     """The hybrid's family is not the product's, so a second build of the program has it."""
-    return BUILD / "test-bin" / "lockstep_with_hybrid" if "hybrid" in Path(model).name else "lockstep"
+    return BUILD / "test-bin" / "lockstep_with_hybrid" if Path(model).name.startswith("hybrid") else "lockstep"
 
 
 def generate(model, requests, *flags, device="cpu", dtype="fp32", env=None, **options):

@@ -4,8 +4,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 lockstep_library(cpu
-  SOURCES cpu_backend.cpp cpu_ops.cpp gemm.cpp host_memory.cpp measure.cpp packing.cpp processor.cpp
-          sampler.cpp thread_pool.cpp ${paths}
+  SOURCES cpu_backend.cpp cpu_ops.cpp expert_mixer.cpp gemm.cpp host_memory.cpp measure.cpp packing.cpp
+          processor.cpp router.cpp sampler.cpp thread_pool.cpp ${paths}
   PUBLIC lockstep_backend
   PRIVATE Threads::Threads)
 

@@ -39,6 +39,7 @@ void for_channel_blocks(ThreadPool& pool, const Step& step, int64_t channels, in
 int64_t CpuOps::workspace_bytes(const Kernels& kernels, const DeviceInfo& info, const Workload& workload) {
   return Gemm::workspace_bytes(kernels, info.host_threads, info.dtype, workload.gemms,
                                max_gemm_rows(workload)) +
+         Router::workspace_bytes(workload) + ExpertMixer::workspace_bytes(kernels, info, workload) +
          info.host_threads * op_scratch_bytes(workload);
 }
 
@@ -51,6 +52,8 @@ CpuOps::CpuOps(const Kernels& kernels, const DeviceInfo& info, const Workload& w
       group_(group),
       table_(table),
       gemm_(kernels, pool, dtype_, workload.gemms, max_gemm_rows(workload)),
+      router_(kernels, pool, workload),
+      mixer_(kernels, pool, dtype_, workload),
       scratch_(pool.size(), op_scratch_bytes(workload)) {}
 
 void CpuOps::embed(const Step& step, const EmbedArgs& args) {
@@ -117,6 +120,24 @@ void CpuOps::ssd_scan(const Step& step, const SsdScanArgs& args) {
   pool_.for_each(
       step.run_count * args.heads, step.rows * args.x.cols * args.state_size / 4,
       [&](int64_t task, int) { kernels_.ssd_scan(step.runs[task / args.heads], args, task % args.heads); });
+}
+
+void CpuOps::delta_scan(const Step& step, const DeltaScanArgs& args) {
+  pool_.for_each(
+      step.run_count * args.heads, step.rows * args.v.cols * args.key_dim / 4,
+      [&](int64_t task, int) { kernels_.delta_scan(step.runs[task / args.heads], args, task % args.heads); });
+}
+
+void CpuOps::gate(const GateArgs& args) {
+  pool_.for_ranges(args.x.rows, args.x.rows * args.x.cols,
+                   [&](Range rows, int) { kernels_.gate(args, rows); });
+}
+
+void CpuOps::route(const RouteArgs& args) { router_.run(args); }
+
+void CpuOps::mix_experts(const MixExpertsArgs& args) {
+  mixer_.run(args);
+  if (args.reduce) sum_over_ranks(args.out.first_rows(args.in.rows));
 }
 
 void CpuOps::group_norm(const GroupNormArgs& args) {

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/cpu/expert_mixer.h"
 #include "backend/cpu/gemm.h"
+#include "backend/cpu/router.h"
 
 namespace lockstep::cpu {
 
@@ -23,7 +25,11 @@ class CpuOps final : public Ops {
   void causal_conv(const Step& step, const ConvArgs& args) override;
   void selective_scan(const Step& step, const SelectiveScanArgs& args) override;
   void ssd_scan(const Step& step, const SsdScanArgs& args) override;
+  void delta_scan(const Step& step, const DeltaScanArgs& args) override;
   void group_norm(const GroupNormArgs& args) override;
+  void gate(const GateArgs& args) override;
+  void route(const RouteArgs& args) override;
+  void mix_experts(const MixExpertsArgs& args) override;
   void gather_rows(const Step& step, const GatherArgs& args) override;
 
  private:
@@ -37,6 +43,8 @@ class CpuOps final : public Ops {
   Group* group_;
   GemmTable& table_;
   Gemm gemm_;
+  Router router_;
+  ExpertMixer mixer_;
   ThreadScratch scratch_;
 };
 

@@ -32,20 +32,31 @@ int64_t staged_row_bytes(const Kernels& kernels, const PanelLayout& layout) {
   return layout.chunks * staged_chunk_bytes(layout.format, kernels.bf16_dot);
 }
 
-int64_t staged_bytes(const Kernels& kernels, DType dtype, std::span<const MatrixShape> shapes,
-                     int64_t max_rows) {
+}  // namespace
+
+int64_t staged_bytes(const Kernels& kernels, DType dtype, std::span<const MatrixShape> shapes, int64_t rows) {
   int64_t row_bytes = 0;
   for (const MatrixShape& shape : shapes) {
     row_bytes = std::max(row_bytes, staged_row_bytes(kernels, panel_layout(kernels, dtype, shape)));
   }
-  return row_bytes * padded_block_rows(kernels, max_rows);
+  return row_bytes * padded_block_rows(kernels, rows);
 }
 
-int64_t sums_bytes(const Kernels& kernels, int64_t max_rows) {
-  return padded_block_rows(kernels, max_rows) * kernels.panel_width * 4;
+int64_t sums_bytes(const Kernels& kernels, int64_t rows) {
+  return padded_block_rows(kernels, rows) * kernels.panel_width * 4;
 }
 
-}  // namespace
+int64_t cut_into_tiles(const Kernels& kernels, const GemmPlan& plan, GemmJob& job) {
+  const PanelLayout& layout = job.layout;
+  const int64_t rows = job.args.in.rows;
+  const int64_t tallest = plan.short_tiles ? kernels.max_tile_rows * 2 / 3 : kernels.max_tile_rows;
+  job.tile_rows = kernels.tile_rows_for(ceil_div(rows, ceil_div(rows, tallest)));
+  const int64_t tiles = ceil_div(rows, job.tile_rows);
+  job.block_chunks =
+      tiles == 1 ? layout.chunks : ceil_div(layout.chunks, ceil_div(layout.panel_bytes(), plan.block_bytes));
+  job.prefetch_bytes = plan.prefetch_bytes;
+  return tiles;
+}
 
 std::span<const GemmPlan> gemm_plans() { return kPlans; }
 
@@ -72,8 +83,7 @@ void Gemm::run(const LinearArgs& args, const GemmPlan& plan, bool softplus) {
   GemmJob job = {.args = args,
                  .softplus = softplus,
                  .layout = panel_layout(kernels_, dtype_, args.weight.shape),
-                 .staged = staged_.get(),
-                 .prefetch_bytes = plan.prefetch_bytes};
+                 .staged = staged_.get()};
   const int64_t blocks = ceil_div(args.in.rows, plan.block_rows);
   if (blocks == 0 || job.layout.panels == 0) return;
   uses_[calls_++ % uses_.size()] = {args.weight.data, job.layout.panels, job.layout.panel_bytes()};
@@ -89,11 +99,7 @@ void Gemm::run(const LinearArgs& args, const GemmPlan& plan, bool softplus) {
 void Gemm::run_block(GemmJob& job, const GemmPlan& plan) {
   const PanelLayout& layout = job.layout;
   const int64_t rows = job.args.in.rows;
-  const int64_t tallest = plan.short_tiles ? kernels_.max_tile_rows * 2 / 3 : kernels_.max_tile_rows;
-  job.tile_rows = kernels_.tile_rows_for(ceil_div(rows, ceil_div(rows, tallest)));
-  const int64_t tiles = ceil_div(rows, job.tile_rows);
-  job.block_chunks =
-      tiles == 1 ? layout.chunks : ceil_div(layout.chunks, ceil_div(layout.panel_bytes(), plan.block_bytes));
+  const int64_t tiles = cut_into_tiles(kernels_, plan, job);
   if (tiles * job.tile_rows * staged_row_bytes(kernels_, layout) > staged_bytes_) {
     fail("internal error: a GEMM of {} rows and {} inputs was not planned for", rows, job.args.in.cols);
   }

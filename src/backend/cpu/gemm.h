@@ -26,6 +26,12 @@ std::span<const GemmPlan> gemm_plans();
 // Null for an unknown name.
 const GemmPlan* find_gemm_plan(std::string_view name);
 
+// Sets the job's tile height and blocks for its rows, and returns how many tiles there are.
+int64_t cut_into_tiles(const Kernels& kernels, const GemmPlan& plan, GemmJob& job);
+// What a job of up to `rows` rows needs for GemmJob::staged, and for each thread's sums.
+int64_t staged_bytes(const Kernels& kernels, DType dtype, std::span<const MatrixShape> shapes, int64_t rows);
+int64_t sums_bytes(const Kernels& kernels, int64_t rows);
+
 // Runs linear ops of up to `max_rows` rows with weights of the given shapes, in memory of its own.
 class Gemm {
  public:

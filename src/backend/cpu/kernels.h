@@ -9,7 +9,7 @@
 // task on one thread, and how work is cut into tasks never changes a result.
 namespace lockstep::cpu {
 
-enum class WeightFormat { F32, F16, BF16, Fp8, Int8, Int4 };
+enum class WeightFormat { F32, F16, BF16, Fp8, Int8, Int4, Fp4 };
 
 constexpr bool has_scales(WeightFormat format) { return format >= WeightFormat::Fp8; }
 constexpr bool is_integer(WeightFormat format) { return format >= WeightFormat::Int8; }
@@ -21,11 +21,11 @@ constexpr bool is_integer(WeightFormat format) { return format >= WeightFormat::
 //   fp32, fp16:  [16 inputs][width]
 //   bf16:        [8 pairs of inputs][width][2]
 //   fp8:         [16 inputs][width bytes, in the order of byte_place()]
-//   int8, int4:  [8 or 4 words of a chunk of PackedLevels][width][4 bytes]
+//   integers:    [8 or 4 words of a chunk of PackedLevels][width][4 bytes]
 constexpr int64_t chunk_cols(WeightFormat format) { return is_integer(format) ? kChunkCols : 16; }
 constexpr int64_t chunk_bytes_per_output(WeightFormat format) {
   if (format == WeightFormat::F32) return 64;
-  return format == WeightFormat::Fp8 || format == WeightFormat::Int4 ? 16 : 32;
+  return has_scales(format) && format != WeightFormat::Int8 ? 16 : 32;
 }
 
 // Where an output has one byte, as in fp8 and for zero points, the panel's two halves take turns. Shifts of
@@ -51,12 +51,17 @@ struct PanelLayout {
   int64_t bytes() const { return panels * panel_bytes(); }
 };
 
-// One row's inputs to a chunk of int8 or int4 weights.
+// One row's inputs to a chunk of integer weights.
 struct QuantizedInputs {
   int8_t levels[kChunkCols];
   float scale;
-  float total;  // Of `levels`, which the weights' zero point multiplies.
+  union {
+    float total;        // Of `levels`, which the weights' zero point multiplies.
+    int32_t fp4_start;  // What a lane's dot product starts from, to make up for kFp4Offset.
+  };
 };
+
+inline constexpr int kFp4Offset = 12;  // Added to fp4's levels, for a dot product that wants them unsigned.
 
 // The bytes of one row's inputs to a chunk: quantized, bf16 for a bf16 dot product, or else fp32.
 constexpr int64_t staged_chunk_bytes(WeightFormat format, bool bf16_dot) {
@@ -67,7 +72,8 @@ constexpr int64_t staged_chunk_bytes(WeightFormat format, bool bf16_dot) {
 // A linear op on a block of rows. Its inputs are first staged as [tile][chunk][row of the tile].
 struct GemmJob {
   LinearArgs args;
-  bool softplus = false;  // In place of args.activation.
+  bool softplus = false;             // In place of args.activation.
+  const int32_t* in_rows = nullptr;  // Optional, [args.in.rows]: where in args.in each row is.
   PanelLayout layout;
   std::byte* staged = nullptr;
   int64_t tile_rows = 0;       // From Kernels::tile_rows_for().
@@ -115,6 +121,11 @@ struct Kernels {
   void (*add_norm)(const Step& step, const AddNormArgs& args, Range rows);
   float (*sum_of_squares)(const float* values, int64_t count);
   void (*rescale)(float* values, int64_t count, float factor, const float* optional_weight);
+  void (*gate)(const GateArgs& args, Range rows);
+  // logits[row, output] = in[row] . weight[output], where `weight` is dense and as wide as `in`.
+  void (*router_logits)(const Matrix& in, const float* weight, Range rows, Range outputs,
+                        const Matrix& logits);
+  void (*add_scaled)(float* sums, const float* values, int64_t count, float factor);
 
   void (*store_keys_and_values)(const Step& step, const AttentionArgs& args, DType cache_type,
                                 int64_t kv_head, Range rows);
@@ -127,6 +138,7 @@ struct Kernels {
   void (*selective_scan)(const Step& step, const SelectiveScanArgs& args, Range channels, Range runs,
                          float* scratch);
   void (*ssd_scan)(const Run& run, const SsdScanArgs& args, int64_t head);
+  void (*delta_scan)(const Run& run, const DeltaScanArgs& args, int64_t head);
 
   float (*largest)(const float* values, int64_t count);
   LogitSummary (*summarize)(const float* logits, int64_t count);

@@ -13,6 +13,7 @@ WeightFormat format_of(DType dtype, Quantization quantization) {
     case Quantization::Int8: return WeightFormat::Int8;
     case Quantization::Int4: return WeightFormat::Int4;
     case Quantization::Fp8: return WeightFormat::Fp8;
+    case Quantization::Fp4: return WeightFormat::Fp4;
     case Quantization::None: break;
   }
   if (dtype == DType::F32) return WeightFormat::F32;
@@ -84,7 +85,8 @@ void pack_chunks(const PanelLayout& layout, const Source& values, std::byte* to)
       case WeightFormat::Int8:
         transpose<uint32_t, 8>(values, chunk * 32, layout.int8_offset * 0x01010101U, width, to);
         break;
-      case WeightFormat::Int4: transpose<uint32_t, 4>(values, chunk * 16, 0, width, to); break;
+      case WeightFormat::Int4:
+      case WeightFormat::Fp4: transpose<uint32_t, 4>(values, chunk * 16, 0, width, to); break;
     }
   }
 }
@@ -96,7 +98,8 @@ float level_at(const PanelLayout& layout, const std::byte* chunk, int64_t lane, 
     return fp8_to_float(read<uint8_t>(chunk + k * width + byte_place(lane, width)));
   const auto byte_at = [&](int64_t j) { return read<uint8_t>(chunk + (j / 4 * width + lane) * 4 + j % 4); };
   if (layout.format == WeightFormat::Int8) return static_cast<int8_t>(byte_at(k) - layout.int8_offset);
-  return static_cast<float>((byte_at(k % 16) >> (k / 16 * 4) & 15) - 8);
+  const int bits = byte_at(k % 16) >> (k / 16 * 4) & 15;
+  return static_cast<float>(layout.format == WeightFormat::Fp4 ? kFp4Levels[bits] : bits - 8);
 }
 
 void unpack_quantized(const PanelLayout& layout, const std::byte* panel, int64_t lane, int64_t cols,
@@ -119,6 +122,7 @@ void unpack_quantized(const PanelLayout& layout, const std::byte* panel, int64_t
 
 // The largest magnitude among random_weights(), for a format with scales.
 float largest_random_level(WeightFormat format) {
+  if (format == WeightFormat::Fp4) return 12;
   return format == WeightFormat::Int8 ? 127 : format == WeightFormat::Int4 ? 7 : 16;
 }
 
@@ -138,6 +142,8 @@ std::vector<std::byte> random_weights(const PanelLayout& layout, uint64_t seed, 
       pool[i] = static_cast<std::byte>(word % 255 - 127 + layout.int8_offset);
     } else if (layout.format == WeightFormat::Int4) {
       pool[i] = static_cast<std::byte>((word % 15 + 1) | ((word >> 16) % 15 + 1) << 4);
+    } else if (layout.format == WeightFormat::Fp4) {
+      pool[i] = static_cast<std::byte>(word);
     } else if (layout.format == WeightFormat::Fp8) {
       // Whole numbers up to 16, which E4M3 holds exactly, by the reverse of fp8_to_float().
       const uint16_t half = float_to_half(static_cast<float>(word % 17) / 256);

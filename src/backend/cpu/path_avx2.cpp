@@ -46,6 +46,10 @@ LOCKSTEP_INLINE Longs multiply_low_words(Longs a, Longs b) {
   return as<Longs>(_mm256_mul_epu32(as<__m256i>(a), as<__m256i>(b)));
 }
 
+LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
+  return as<Words>(_mm256_shuffle_epi8(as<__m256i>(table), as<__m256i>(indices)));
+}
+
 Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
 
 LOCKSTEP_INLINE Ints add_halves(Ints sums) {

@@ -64,11 +64,23 @@ LOCKSTEP_INLINE void store_bytes(int8_t* to, Ints v) {
 
 LOCKSTEP_INLINE Longs multiply_low_words(Longs a, Longs b) { return (a & UINT32_MAX) * (b & UINT32_MAX); }
 
+// Each byte of `indices` is below 16, and becomes that byte of the table, which repeats every 16 bytes.
+LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
+#ifdef __aarch64__
+  return as<Words>(vqtbl1q_u8(as<uint8x16_t>(table), as<uint8x16_t>(indices)));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found = {};
+  for (int i = 0; i < 16; ++i) found[i] = as<Bytes>(table)[as<Bytes>(indices)[i]];
+  return as<Words>(found);
+#endif
+}
+
 // Each lane adds the dot product of its two bf16 values. Defined only where kBf16Dot.
 Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
 
 // Each lane adds the dot product of its four bytes. Inputs are signed. Weights are signed plus kInt8Offset
-// for dot_int8(), and from 0 to 15 for dot_int4().
+// for dot_int8(), and from 0 to 24 for dot_int4().
 LOCKSTEP_INLINE Ints dot_int8(Ints sum, Ints weights, Ints inputs) {
   using Shorts = int16_t __attribute__((vector_size(16)));
   const Shorts low = (as<Shorts>(as<Words>(weights) << 8) >> 8) * (as<Shorts>(as<Words>(inputs) << 8) >> 8);

@@ -11,6 +11,8 @@
 namespace lockstep {
 namespace {
 
+constexpr int64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+
 static_assert(std::endian::native == std::endian::little, "every checkpoint format is little-endian");
 
 constexpr int64_t kLengthBytes = 8;
@@ -40,9 +42,9 @@ SafetensorsHeader read_safetensors_header(const Bytes& file, const std::string& 
   if (size < kLengthBytes) fail("{} is cut short: it has {} bytes", origin, size);
   uint64_t length = 0;
   file.read(0, &length, kLengthBytes);
-  if (length > kMaxJsonBytes) {
+  if (length > kMaxHeaderBytes) {
     fail("{} is not a safetensors file: its header would have {} bytes, and the limit is {}", origin, length,
-         kMaxJsonBytes);
+         kMaxHeaderBytes);
   }
   const int64_t data_begin = kLengthBytes + static_cast<int64_t>(length);
   if (size < data_begin) fail("{} is cut short: expected over {} bytes, found {}", origin, data_begin, size);

@@ -8,6 +8,7 @@
 #include "checkpoint/formats/torch_file.h"
 #include "checkpoint/layouts/multimodal.h"
 #include "checkpoint/layouts/original_mamba.h"
+#include "checkpoint/layouts/stacked_experts.h"
 #include "checkpoint/quantizers/translate.h"
 #include "core/error.h"
 #include "core/file.h"
@@ -58,16 +59,11 @@ std::optional<fs::path> find_auto_gptq_weights(const fs::path& folder) {
   return names.size() == 1 ? std::optional(folder / names.front()) : std::nullopt;
 }
 
-void add_once(TensorMap& tensors, const std::string& name, const TensorPtr& tensor) {
-  const auto [entry, added] = tensors.emplace(name, tensor);
-  if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), tensor->origin());
-}
-
 // A tensor may be in several files, as when a stale one is left from an earlier save. The copy in the file
 // that the index names wins. Without such a copy, the tensor must be in only one file.
 TensorMap read_tensors(const fs::path& weights, const std::vector<fs::path>& files) {
   if (weights.extension() != ".json") return read_weight_file(weights);
-  const JsonObject places = JsonObject::read(weights).object("weight_map");
+  const JsonObject places = JsonObject::read(weights, kMaxListingBytes).object("weight_map");
   TensorMap tensors;
   std::multimap<std::string, TensorPtr> misplaced;
   for (const fs::path& path : files) {
@@ -108,7 +104,7 @@ std::optional<fs::path> find_hugging_face_weights(const fs::path& folder) {
 
 std::vector<fs::path> hugging_face_weight_files(const fs::path& weights) {
   if (weights.extension() != ".json") return {weights};
-  const JsonObject index = JsonObject::read(weights);
+  const JsonObject index = JsonObject::read(weights, kMaxListingBytes);
   const JsonObject places = index.object("weight_map");
   std::set<std::string> names;
   for (const std::string& tensor : places.keys()) names.insert(places.text(tensor));
@@ -148,7 +144,9 @@ Checkpoint open_hugging_face(const fs::path& folder) {
       add_once(checkpoint.tensors, *text_name, tensor);
   }
   checkpoint.config = with_quantizers_file(checkpoint);
+  unstack_experts(checkpoint);
   translate_quantized_modules(checkpoint);
+  part_expert_matrices(checkpoint);
   // The original Mamba's name, which some of its conversions kept.
   rename_tensor(checkpoint.tensors, "backbone.embedding.weight", "backbone.embeddings.weight");
   // What transformers 5 calls GPT-NeoX's head.

@@ -21,7 +21,7 @@ JsonObject text_config_of(const JsonObject& config) {
 
 // Publishers' files have the first form of each name. transformers holds the second, and saves either.
 std::optional<std::string> text_name_of(const std::string& name) {
-  for (const std::string part : {"vision_tower.", "multi_modal_projector."}) {
+  for (const std::string part : {"vision_tower.", "multi_modal_projector.", "visual.", "mtp."}) {
     if (name.starts_with(part) || name.starts_with("model." + part)) return std::nullopt;
   }
   const std::string text = "language_model.";

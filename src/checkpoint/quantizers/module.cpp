@@ -11,10 +11,10 @@ namespace lockstep {
 QuantizedModule::QuantizedModule(TensorMap& tensors, const std::string& name, const std::string& main_part)
     : tensors_(tensors), name_(name), origin_(tensors.at(name + "." + main_part)->origin()) {}
 
-TensorPtr QuantizedModule::take(const std::string& part) {
+TensorPtr QuantizedModule::take(const std::string& part, size_t most_axes) {
   if (!has(part)) fail("{} is quantized, but there is no {}.{} beside it", origin_, excerpt(name_), part);
   TensorPtr tensor = tensors_.extract(name_ + "." + part).mapped();
-  if (tensor->shape().size() > 2 || tensor->rows() * tensor->cols() == 0)
+  if (tensor->shape().size() > most_axes || tensor->rows() * tensor->cols() == 0)
     fail("{} has shape {}; expected a matrix or a vector", tensor->origin(), shape_text(tensor->shape()));
   return tensor;
 }
@@ -25,8 +25,9 @@ TensorPtr QuantizedModule::take_floats(const std::string& part) {
   return tensor;
 }
 
-RawTensorPtr QuantizedModule::take_raw(const std::string& part, const std::vector<std::string>& types) {
-  const TensorPtr tensor = take(part);
+RawTensorPtr QuantizedModule::take_raw(const std::string& part, const std::vector<std::string>& types,
+                                       size_t most_axes) {
+  const TensorPtr tensor = take(part, most_axes);
   RawTensorPtr raw = std::dynamic_pointer_cast<const RawTensor>(tensor);
   if (!raw || std::ranges::count(types, raw->type()) == 0) {
     fail("{} {}; expected a contiguous tensor of {}. {}", tensor->origin(),

@@ -15,12 +15,12 @@ class QuantizedModule {
   const std::string& origin() const { return origin_; }
   bool has(const std::string& part) const { return tensors_.contains(name_ + "." + part); }
   TensorPtr take_floats(const std::string& part);
-  RawTensorPtr take_raw(const std::string& part, const std::vector<std::string>& types);
+  RawTensorPtr take_raw(const std::string& part, const std::vector<std::string>& types, size_t most_axes = 2);
   // Takes a list of each column's group, which must be below `groups`.
   std::vector<int32_t> take_column_groups(const std::string& part, int64_t cols, int64_t groups);
 
  private:
-  TensorPtr take(const std::string& part);
+  TensorPtr take(const std::string& part, size_t most_axes = 2);
 
   TensorMap& tensors_;
   std::string name_;
@@ -56,5 +56,6 @@ inline uint64_t levels_of_word(uint32_t word, int bits) {
 TensorPtr read_packed_by_column(QuantizedModule& module, const QuantScheme& scheme,
                                 const TensorPtr& input_divisors);
 TensorPtr read_packed_by_row(QuantizedModule& module, const QuantScheme& scheme, DType model_dtype);
+TensorPtr read_mxfp4(QuantizedModule& module);
 
 }  // namespace lockstep

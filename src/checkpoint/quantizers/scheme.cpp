@@ -150,8 +150,10 @@ std::optional<QuantScheme> read_quant_scheme(const JsonObject& model_config) {
   }
   if (config.has_text("quant_algo") && config.text("quant_algo") != "FP8")
     refuse_format(config, "quant_algo", "FP8");
-  const std::string method = one_of(config, "quant_method",
-                                    {"awq", "gptq", "auto-round", "compressed-tensors", "fp8", "fbgemm_fp8"});
+  const std::string method =
+      one_of(config, "quant_method",
+             {"awq", "gptq", "auto-round", "compressed-tensors", "fp8", "fbgemm_fp8", "mxfp4"});
+  if (method == "mxfp4") return QuantScheme{method, Packing::Mxfp4, {{1, kChunkCols}}, kMxfp4};
   if (method == "awq") return read_awq(config);
   if (method == "gptq") return read_gptq(config);
   if (method == "auto-round") return read_auto_round(config);

@@ -12,6 +12,7 @@ enum class Packing {
   Gptq,    // qweight [inputs / 8 or 4, outputs], and zero points that are stored as 1 less.
   GptqV2,  // The same, with zero points as they are.
   ByRow,   // weight_packed or weight, [outputs, ...]: compressed-tensors and FP8.
+  Mxfp4,   // weight_blocks [outputs, inputs / 32, 16], of experts only.
 };
 
 // The weights that share a scale. 0 stands for all of that axis.
@@ -21,7 +22,7 @@ struct ScaleBlock {
 };
 
 struct QuantScheme {
-  std::string name;  // As people know it: "awq", "gptq", "compressed-tensors", "fp8".
+  std::string name;  // As people know it: "awq", "gptq", "compressed-tensors", "fp8", "mxfp4".
   Packing packing = Packing::ByRow;
   // All that the config mentions. Which modules are quantized, and with which of these, their tensors show.
   std::vector<ScaleBlock> blocks;

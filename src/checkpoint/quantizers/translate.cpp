@@ -16,7 +16,7 @@ std::pair<std::string, std::string> module_and_part(const std::string& name) {
 }
 
 bool holds_levels(const std::string& part, const Tensor& tensor) {
-  return part == "qweight" || part == "weight_packed" ||
+  return part == "qweight" || part == "weight_packed" || part == "weight_blocks" ||
          (part == "weight" && dynamic_cast<const RawTensor*>(&tensor) != nullptr);
 }
 
@@ -68,11 +68,11 @@ void translate_quantized_modules(Checkpoint& checkpoint) {
     if (!tensors.contains(fmt::format("{}.{}", name, part)))
       continue;  // The module has levels under two names.
     QuantizedModule module(tensors, name, part);
-    const TensorPtr weight = scheme->packing == Packing::ByRow
+    const TensorPtr weight = scheme->packing == Packing::Mxfp4 ? read_mxfp4(module)
+                             : scheme->packing == Packing::ByRow
                                  ? read_packed_by_row(module, *scheme, stated_dtype(checkpoint.config))
                                  : read_packed_by_column(module, *scheme, take_input_divisors(tensors, name));
-    const auto [entry, added] = tensors.emplace(name + ".weight", weight);
-    if (!added) fail("{} is stored a second time, as {}", entry->second->origin(), weight->origin());
+    add_once(tensors, name + ".weight", weight);
     checkpoint.quantization = scheme->name;
   }
 }

@@ -20,12 +20,12 @@ DType read_dtype(const JsonObject& fields, const std::string& key,
 // The keys that version 1 lacks default to the one format that it had.
 QuantFormat read_format(const JsonObject& fields) {
   const std::optional<Quantization> element = parse_quantization(fields.text("quantization"));
-  if (!element) fields.refuse("quantization", "none, int8, int4 or fp8");
+  if (!element) fields.refuse("quantization", "none, int8, int4, fp8 or fp4");
   const QuantFormat format{*element, fields.integer("group", kChunkCols, 0, kMaxDimension),
                            read_dtype(fields, "scale_dtype", "fp16"), fields.flag("zero_points", false)};
   if (format.group % kChunkCols != 0) fields.refuse("group", fmt::format("a multiple of {}", kChunkCols));
-  if (format.zero_points && format.element == Quantization::Fp8)
-    fields.refuse("zero_points", "false for fp8");
+  if (format.zero_points && (format.element == Quantization::Fp8 || format.element == Quantization::Fp4))
+    fields.refuse("zero_points", "false for fp8 and fp4");
   return format;
 }
 
@@ -83,7 +83,7 @@ JsonObject verified_content(const JsonObject& manifest) {
 
 Checkpoint open_shards(const std::filesystem::path& folder) {
   const std::filesystem::path manifest = folder / kManifestName;
-  const JsonObject fields = JsonObject::read(manifest);
+  const JsonObject fields = JsonObject::read(manifest, kMaxListingBytes);
   const JsonObject content = verified_content(fields);
   Checkpoint checkpoint{.config = content.object("config"),
                         .folder = folder,

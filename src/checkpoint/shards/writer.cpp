@@ -189,11 +189,11 @@ std::string write_shards(const ShardSet& shards, const std::filesystem::path& fo
                                     {"checksum", checksum},
                                     {"content", content}}) +
                          "\n";
-  if (std::ssize(manifest) > kMaxJsonBytes) {
+  if (std::ssize(manifest) > kMaxListingBytes) {
     fail(
         "a manifest for {} ranks would pass the limit of {}; convert for fewer, since shards run on any rank "
         "count",
-        shards.ranks, format_bytes(kMaxJsonBytes));
+        shards.ranks, format_bytes(kMaxListingBytes));
   }
   return manifest;
 }

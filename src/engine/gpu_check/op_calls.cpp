@@ -18,7 +18,11 @@ class Recorder final : public Ops {
     calls.emplace_back(args);
   }
   void ssd_scan(const Step&, const SsdScanArgs& args) override { calls.emplace_back(args); }
+  void delta_scan(const Step&, const DeltaScanArgs& args) override { calls.emplace_back(args); }
   void group_norm(const GroupNormArgs& args) override { calls.emplace_back(args); }
+  void gate(const GateArgs& args) override { calls.emplace_back(args); }
+  void route(const RouteArgs& args) override { calls.emplace_back(args); }
+  void mix_experts(const MixExpertsArgs& args) override { calls.emplace_back(args); }
   void gather_rows(const Step&, const GatherArgs& args) override { calls.emplace_back(args); }
 
   std::vector<OpCall> calls;
@@ -36,8 +40,10 @@ std::string name_of(const OpCall& call) {
   if (const auto* linear = std::get_if<LinearArgs>(&call))
     return fmt::format("linear {} to {}", linear->weight.shape.cols, linear->weight.shape.rows);
   if (std::holds_alternative<EmbedArgs>(call)) return "embed";
-  constexpr const char* kNames[] = {"add_norm", "attention",  "causal_conv", "selective_scan",
-                                    "ssd_scan", "group_norm", "gather_rows"};
+  if (std::holds_alternative<RouteArgs>(call)) return "route";
+  if (std::holds_alternative<MixExpertsArgs>(call)) return "mix_experts";
+  constexpr const char* kNames[] = {"add_norm",   "attention",  "causal_conv", "selective_scan", "ssd_scan",
+                                    "delta_scan", "group_norm", "gate",        "gather_rows"};
   static_assert(std::size(kNames) == std::variant_size_v<SequenceOpCall>);
   return kNames[std::get<SequenceOpCall>(call).index()];
 }

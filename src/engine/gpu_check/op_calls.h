@@ -9,8 +9,8 @@ namespace lockstep {
 // The arguments with which a model calls an op in its largest step. The memory behind them may be gone: of a
 // pointer, only its alignment and whether it is null still mean anything.
 using SequenceOpCall = std::variant<AddNormArgs, AttentionArgs, ConvArgs, SelectiveScanArgs, SsdScanArgs,
-                                    GroupNormArgs, GatherArgs>;
-using OpCall = std::variant<EmbedArgs, LinearArgs, SequenceOpCall>;
+                                    DeltaScanArgs, GroupNormArgs, GateArgs, GatherArgs>;
+using OpCall = std::variant<EmbedArgs, LinearArgs, RouteArgs, MixExpertsArgs, SequenceOpCall>;
 
 // The calls of one forward pass, in order. A fused op counts as its parts. Nothing runs.
 std::vector<OpCall> record_op_calls(Model& model, const StepLimits& limits, const Caches& caches);

@@ -7,8 +7,9 @@ Activation read_activation(const JsonObject& config, const std::string& key, con
   if (name == "gelu_new" || name == "gelu_fast" || name == "gelu_pytorch_tanh") return Activation::GeluTanh;
   if (name == "gelu") return Activation::GeluErf;
   if (name == "relu") return Activation::Relu;
+  if (name == "relu2") return Activation::ReluSquared;
   if (name == "silu" || name == "swish") return Activation::Silu;
-  config.refuse(key, "gelu, gelu_new, gelu_fast, gelu_pytorch_tanh, relu or silu");
+  config.refuse(key, "gelu, gelu_new, gelu_fast, gelu_pytorch_tanh, relu, relu2 or silu");
 }
 
 AttentionSpec read_heads(const JsonObject& config, const std::string& key, int64_t fallback, int64_t width) {
@@ -21,7 +22,9 @@ AttentionSpec read_heads(const JsonObject& config, const std::string& key, int64
 }
 
 void set_rotary(ModelSpec& model, const ScaledRotary& scaled) {
-  for (LayerSpec& layer : model.layers) layer.attention().rotary = scaled.rotary;
+  for (LayerSpec& layer : model.layers) {
+    if (AttentionSpec* attention = layer.find_attention()) attention->rotary = scaled.rotary;
+  }
   model.max_positions = scaled.context;
 }
 
@@ -48,6 +51,37 @@ int64_t read_window(const JsonObject& config) {
 void set_windows(ModelSpec& model, const std::vector<bool>& sliding, int64_t window) {
   if (window >= model.max_positions) return;  // It would hide nothing.
   for (size_t i = 0; i < sliding.size(); ++i) model.layers[i].attention().window = sliding[i] ? window : 0;
+}
+
+std::vector<bool> read_recurrent_layers(const JsonObject& config, const std::string& key, size_t layers,
+                                        const std::function<bool(int64_t layer)>& by_default) {
+  std::vector<bool> recurrent;
+  for (const std::string& type : config.texts(key)) {
+    recurrent.push_back(type == "linear_attention" || type == "mamba");
+    if (!recurrent.back() && type != "full_attention" && type != "attention")
+      config.refuse(key, "only linear_attention (or mamba) and full_attention (or attention)");
+  }
+  if (config.has(key) && recurrent.size() != layers)
+    config.refuse(key, fmt::format("one for each of the {} layers", layers));
+  while (recurrent.size() < layers) recurrent.push_back(by_default(std::ssize(recurrent)));
+  return recurrent;
+}
+
+ExpertsSpec read_expert_counts(const JsonObject& config, const std::string& key, int64_t count,
+                               int64_t chosen) {
+  ExpertsSpec experts{.count = config.integer(key, count, 1, kMaxExperts)};
+  const int64_t most = std::min(experts.count, kMaxChosenExperts);
+  experts.chosen = config.integer("num_experts_per_tok", chosen, 1, kMaxChosenExperts);
+  if (experts.chosen > most)
+    config.refuse("num_experts_per_tok", fmt::format("at most the {} experts", most));
+  return experts;
+}
+
+void name_experts(ExpertsSpec& experts, const std::string& router_module, const std::string& block,
+                  int64_t width) {
+  const std::string at = block + "experts." + ExpertsSpec::kNumber + ".";
+  experts.router = Affine::of(router_module, {experts.count, width}, false);
+  experts.each.name(at + "gate_proj", at + "up_proj", at + "down_proj", width);
 }
 
 Gpt2Keys::Gpt2Keys(const JsonObject& config, const Defaults& defaults, bool head_has_bias) {

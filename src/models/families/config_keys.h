@@ -35,6 +35,18 @@ int64_t read_window(const JsonObject& config);  // sliding_window, or 0.
 // Gives those layers the window. Call it once the model has its context.
 void set_windows(ModelSpec& model, const std::vector<bool>& sliding, int64_t window);
 
+// Which layers of a hybrid are not attention: those that `key` lists so, or else those that `by_default`
+// picks.
+std::vector<bool> read_recurrent_layers(const JsonObject& config, const std::string& key, size_t layers,
+                                        const std::function<bool(int64_t layer)>& by_default);
+
+// How many experts `key` says there are, and how many a token takes. The last two are the defaults.
+ExpertsSpec read_expert_counts(const JsonObject& config, const std::string& key, int64_t count,
+                               int64_t chosen);
+// The usual names, after `block`, such as "model.layers.0.mlp.". Call it once experts.each has its size.
+void name_experts(ExpertsSpec& experts, const std::string& router_module, const std::string& block,
+                  int64_t width);
+
 // GPT-2's keys, which GPT-J, CodeGen and GPTBigCode took over.
 struct Gpt2Keys {
   struct Defaults {

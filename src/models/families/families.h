@@ -40,6 +40,14 @@ ModelSpec read_opt(const JsonObject& config);
 ModelSpec read_bloom(const JsonObject& config);
 ModelSpec read_falcon(const JsonObject& config);
 ModelSpec read_gpt_bigcode(const JsonObject& config);
+ModelSpec read_mixtral(const JsonObject& config);
+ModelSpec read_qwen3_moe(const JsonObject& config);
+ModelSpec read_gpt_oss(const JsonObject& config);
+ModelSpec read_jamba(const JsonObject& config);
+ModelSpec read_granite_hybrid(const JsonObject& config);
+ModelSpec read_nemotron_h(const JsonObject& config);
+ModelSpec read_qwen3_5(const JsonObject& config);
+ModelSpec read_qwen3_5_moe(const JsonObject& config);
 ModelSpec read_mamba(const JsonObject& config);  // And FalconMamba.
 ModelSpec read_mamba2(const JsonObject& config);
 

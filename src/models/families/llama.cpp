@@ -3,13 +3,6 @@
 namespace lockstep {
 namespace {
 
-AttentionSpec read_attention(const JsonObject& config, int64_t width) {
-  const int64_t heads = config.integer("num_attention_heads", 32, 1, kMaxHeads);
-  const int64_t kv_heads = config.size("num_key_value_heads", heads);
-  if (heads % kv_heads != 0) config.refuse("num_key_value_heads", fmt::format("a divisor of {}", heads));
-  return AttentionSpec::sized(heads, kv_heads, config.integer("head_dim", width / heads, 2, kMaxHeadDim));
-}
-
 Activation read_gate(const JsonObject& config, const std::string& key) {
   const Activation activation = read_activation(config, key, "silu");
   if (activation == Activation::Silu) return Activation::SiluGate;
@@ -18,6 +11,20 @@ Activation read_gate(const JsonObject& config, const std::string& key) {
 }
 
 }  // namespace
+
+AttentionSpec read_attention(const JsonObject& config, int64_t width) {
+  const int64_t heads = config.integer("num_attention_heads", 32, 1, kMaxHeads);
+  const int64_t kv_heads = config.size("num_key_value_heads", heads);
+  if (heads % kv_heads != 0) config.refuse("num_key_value_heads", fmt::format("a divisor of {}", heads));
+  return AttentionSpec::sized(heads, kv_heads, config.integer("head_dim", width / heads, 2, kMaxHeadDim));
+}
+
+void name_attention(AttentionSpec& attention, const std::string& at, int64_t width, bool has_bias) {
+  attention.q = Affine::of(at + "q_proj", {attention.q_width(), width}, has_bias);
+  attention.k = Affine::of(at + "k_proj", {attention.kv_width(), width}, has_bias);
+  attention.v = Affine::of(at + "v_proj", {attention.kv_width(), width}, has_bias);
+  attention.out = Affine::of(at + "o_proj", {width, attention.q_width()}, has_bias);
+}
 
 ModelSpec read_llama_without_rotary(const JsonObject& config, const std::string& activation_key) {
   ModelSpec model{.norm = NormKind::Rms};
@@ -34,13 +41,8 @@ ModelSpec read_llama_without_rotary(const JsonObject& config, const std::string&
   model.layers.resize(config.integer("num_hidden_layers", 32, 1, kMaxLayers));
   for (size_t i = 0; i < model.layers.size(); ++i) {
     const std::string at = llama_layer(i);
-    attention.q = Affine::of(at + "self_attn.q_proj", {attention.q_width(), width}, attention_bias);
-    attention.k = Affine::of(at + "self_attn.k_proj", {attention.kv_width(), width}, attention_bias);
-    attention.v = Affine::of(at + "self_attn.v_proj", {attention.kv_width(), width}, attention_bias);
-    attention.out = Affine::of(at + "self_attn.o_proj", {width, attention.q_width()}, attention_bias);
-    mlp.gate = Affine::of(at + "mlp.gate_proj", {mlp.width, width}, mlp_bias);
-    mlp.up = Affine::of(at + "mlp.up_proj", {mlp.width, width}, mlp_bias);
-    mlp.down = Affine::of(at + "mlp.down_proj", {width, mlp.width}, mlp_bias);
+    name_attention(attention, at + "self_attn.", width, attention_bias);
+    mlp.name(at + "mlp.gate_proj", at + "mlp.up_proj", at + "mlp.down_proj", width, mlp_bias);
     model.layers[i] = {BlockSpec{model.norm_named(at + "input_layernorm"), attention},
                        BlockSpec{model.norm_named(at + "post_attention_layernorm"), mlp}};
   }

@@ -7,6 +7,10 @@
 
 namespace lockstep {
 
+// Its heads, and their tensors, whose names follow `at`.
+AttentionSpec read_attention(const JsonObject& config, int64_t width);
+void name_attention(AttentionSpec& attention, const std::string& at, int64_t width, bool has_bias);
+
 // All of read_llama() but the rotary and the context.
 ModelSpec read_llama_without_rotary(const JsonObject& config, const std::string& activation_key);
 

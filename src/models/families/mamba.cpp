@@ -1,4 +1,4 @@
-#include "models/families/config_keys.h"
+#include "models/families/mamba_keys.h"
 
 namespace lockstep {
 namespace {
@@ -12,8 +12,7 @@ struct Defaults {
 };
 
 MambaSizes read_sizes(const JsonObject& config, const Defaults& defaults) {
-  const std::string activation = config.text("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") config.refuse("hidden_act", "silu");
+  require_silu(config, "hidden_act");
   const int64_t width = config.size("hidden_size", defaults.width);
   return {.width = width,
           .channels = width * config.integer("expand", 2, 1, 64),
@@ -48,9 +47,7 @@ ModelSpec read_mamba(const JsonObject& config) {
   MambaSpec mamba{read_sizes(config, kDefaults)};
   // falcon-mamba-7b's `expand` is wrong, and transformers goes by this key too.
   mamba.channels = config.size("intermediate_size", mamba.channels);
-  const int64_t automatic = ceil_div(mamba.width, 16);
-  const bool is_auto = config.has_text("time_step_rank") && config.text("time_step_rank") == "auto";
-  mamba.dt_rank = is_auto ? automatic : config.size("time_step_rank", automatic);
+  mamba.dt_rank = read_dt_rank(config, "time_step_rank", mamba.width);
   if (config.text("model_type") == "falcon_mamba") {
     mamba.selection_epsilon = static_cast<float>(config.positive("mixer_rms_eps", 1e-6));
   }
@@ -63,20 +60,11 @@ ModelSpec read_mamba2(const JsonObject& config) {
   Mamba2Spec mamba{read_sizes(config, kDefaults)};
   mamba.heads = config.size("num_heads", 128);
   const int64_t head_dim = config.size("head_dim", 64);
-  mamba.groups = config.size("n_groups", 8);
   if (mamba.heads * head_dim != mamba.channels) {
     config.refuse("num_heads", fmt::format("{} channels in all, in heads of {}", mamba.channels, head_dim));
   }
-  if (mamba.heads % mamba.groups != 0)
-    config.refuse("n_groups", fmt::format("a divisor of {} heads", mamba.heads));
-  if (config.has("time_step_limit")) {
-    const std::vector<double> limits = config.numbers("time_step_limit");
-    if (limits.size() != 2 || limits[0] < 0 || limits[0] > limits[1]) {
-      config.refuse("time_step_limit", "[least, most], from 0 up");
-    }
-    mamba.dt_min = static_cast<float>(limits[0]);
-    mamba.dt_max = static_cast<float>(limits[1]);
-  }
+  read_groups(config, "n_groups", 8, mamba);
+  read_dt_limits(config, "time_step_limit", mamba);
   return stack_of(mamba, config, kDefaults);
 }
 

@@ -16,6 +16,25 @@ ModelSpec read_mistral(const JsonObject& stated) {
   return model;
 }
 
+// Mistral with experts.
+ModelSpec read_mixtral(const JsonObject& stated) {
+  const JsonObject config =
+      stated.with_defaults(R"({"rms_norm_eps": 1e-5, "rope_theta": 1e6, "sliding_window": null})");
+  ModelSpec model = read_mistral(config);
+  ExpertsSpec experts =
+      read_expert_counts(config, key_or_alias(config, "num_local_experts", "num_experts"), 8, 2);
+  experts.rule.normalizes = true;
+  experts.each = model.layers[0].mlp();
+  for (size_t i = 0; i < model.layers.size(); ++i) {
+    const std::string block = llama_layer(i) + "block_sparse_moe.";
+    const std::string at = block + "experts." + ExpertsSpec::kNumber;
+    experts.router = Affine::of(block + "gate", {experts.count, model.width}, false);
+    experts.each.name(at + ".w1", at + ".w3", at + ".w2", model.width);
+    model.layers[i].feed_forward.value().block = experts;
+  }
+  return model;
+}
+
 // Past its original context, Ministral 3 scales each query by its position. That is not implemented, so the
 // context ends there.
 ModelSpec read_ministral3(const JsonObject& stated) {

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
 #include "models/families/llama.h"
 
 namespace lockstep {
@@ -36,6 +39,26 @@ ModelSpec read_qwen2(const JsonObject& config) {
 ModelSpec read_qwen3(const JsonObject& config) {
   ModelSpec model = read_qwen(config.with_defaults(R"({"head_dim": 128})"));
   add_head_norms(model, 0);
+  return model;
+}
+
+// Qwen3 with experts in most layers or all. If it has a window, every layer does.
+ModelSpec read_qwen3_moe(const JsonObject& stated) {
+  const JsonObject config = stated.with_defaults(R"({"hidden_size": 2048, "intermediate_size": 6144,
+      "num_hidden_layers": 24, "num_key_value_heads": 4})");
+  ModelSpec model = read_qwen(config.with("max_window_layers", 0).with("layer_types", nullptr));
+  add_head_norms(model, 0);
+  const char* count_key = key_or_alias(config, "num_local_experts", "num_experts");
+  if (config.is_zero(count_key)) return model;
+  ExpertsSpec experts = read_expert_counts(config, count_key, 128, 8);
+  experts.rule.normalizes = config.flag("norm_topk_prob", false);
+  experts.each = {config.size("moe_intermediate_size", 768), model.layers[0].mlp().activation};
+  const std::vector<int64_t> dense = config.integers("mlp_only_layers");
+  const int64_t period = config.size("decoder_sparse_step", 1);
+  for (int64_t i = period - 1; i < std::ssize(model.layers); i += period) {
+    name_experts(experts, llama_layer(i) + "mlp.gate", llama_layer(i) + "mlp.", model.width);
+    if (std::ranges::count(dense, i) == 0) model.layers[i].feed_forward.value().block = experts;
+  }
   return model;
 }
 

@@ -8,13 +8,20 @@
 namespace lockstep {
 namespace {
 
+Fused rows_with_gate(const AttentionShare& share, const AttentionSpec& spec) {
+  Fused rows = share.input_rows(spec);
+  if (!spec.gate.weight.absent()) rows.add(spec.gate, share.q_rows());
+  return rows;
+}
+
 class Attention final : public LayerBlock {
  public:
   Attention(Builder& builder, const AttentionSpec& spec)
       : share_(builder, spec),
-        in_(share_.declare_input(builder, spec, share_.input_rows(spec))),
+        in_(share_.declare_input(builder, spec, rows_with_gate(share_, spec))),
         head_norms_(share_.declare_norms(builder, spec)),
-        vkq_(builder.activations("vkq", share_.width())) {
+        vkq_(builder.activations("vkq",
+                                 share_.width() + (spec.gate.weight.absent() ? 0 : share_.q_rows().size()))) {
     output_.add(spec.out, share_.q_rows());
   }
 
@@ -23,12 +30,14 @@ class Attention final : public LayerBlock {
     in_.run_after_norm(pass.ops, pass.step, norm, vkq);
     const AttentionArgs attention = share_.args(pass, vkq);
     if (head_norms_ != nullptr) {
-      pass.ops.group_norm({.x = vkq.columns(share_.k_column(), vkq.cols - share_.k_column()),
+      pass.ops.group_norm({.x = vkq.columns(share_.k_column(), share_.width() - share_.k_column()),
                            .group_width = attention.head_dim,
                            .epsilon = norm.epsilon,
                            .weight = head_norms_});
     }
     pass.ops.attention(pass.step, attention);
+    if (vkq.cols > share_.width())
+      pass.ops.gate({attention.q, vkq.columns(share_.width(), attention.q.cols)});
     output.in = attention.q;
     pass.ops.linear(output);
   }
@@ -37,7 +46,7 @@ class Attention final : public LayerBlock {
   AttentionShare share_;
   StackedLinears in_;
   const float* head_norms_;
-  Matrix vkq_;
+  Matrix vkq_;  // And after those, any gate.
 };
 
 }  // namespace
@@ -63,9 +72,9 @@ void AttentionSpec::split_by_kv_head(const Affine& qkv) {
 // With one KV head, every rank has a copy of it, whatever its share of the queries. So Falcon-7B's 71 heads
 // can be split.
 BlockFacts AttentionSpec::facts() const {
-  return {fmt::format("attention {} {} {} {} {} {} {} {} {} {}", heads, kv_heads, head_dim, rotary.dims(),
-                      static_cast<int>(rotary.pairs), q.bias.absent(), window, score_cap, alibi.slopes.size(),
-                      q_norm.absent()),
+  return {fmt::format("attention {} {} {} {} {} {} {} {} {} {} {} {}", heads, kv_heads, head_dim,
+                      rotary.dims(), static_cast<int>(rotary.pairs), q.bias.absent(), window, score_cap,
+                      alibi.slopes.size(), q_norm.absent(), sinks.absent(), gate.weight.absent()),
           cache(), heads, "attention heads", kv_heads > 1};
 }
 
@@ -104,6 +113,8 @@ AttentionShare::AttentionShare(Builder& builder, const AttentionSpec& spec) {
       .score_cap = spec.score_cap,
       .key_bias = builder.position_table(spec.alibi.of_heads(heads), positions),
       .key_bias_stride = positions};
+  if (!spec.sinks.absent())
+    args_.sinks = builder.floats({split_rows(spec.sinks, heads)}, {.random_spread = 2});
   pages_ = builder.reserve_pages(spec.cache(), args_.kv_heads, spec.head_dim);
 }
 
@@ -119,8 +130,8 @@ StackedLinears AttentionShare::declare_input(Builder& builder, const AttentionSp
                                              const Fused& rows) const {
   // The keys' bias is zeroed where no rotation touches it. There it adds the same to all scores of a query,
   // which softmax cancels. So training lets it drift, in Pythia to 50 times the keys' spread, and it would
-  // use up a 16-bit cache's digits. Before a norm of the keys, or a cap on scores, it does count.
-  const bool cancels = spec.k_norm.absent() && spec.score_cap == 0;
+  // use up a 16-bit cache's digits. Before a norm of the keys, a cap on scores or a sink, it does count.
+  const bool cancels = spec.k_norm.absent() && spec.score_cap == 0 && spec.sinks.absent();
   Range zeroed = cancels ? Range{k_column(), q_column()} : Range{};
   StackedLinears input;
   for (const Fused& part : builder.cut_by_quantization(rows)) {

@@ -20,6 +20,8 @@ struct AttentionSpec {
   // Optional, both or neither: the weights, [head_dim], of an RMS norm of each head before it rotates.
   Source q_norm;
   Source k_norm;
+  Source sinks;  // Optional, [heads]: see AttentionArgs.
+  Affine gate;   // Optional, and as large as `q`: the sigmoid of its outputs multiplies the heads' results.
 
   // With the usual scale, 1 / sqrt(head_dim).
   static AttentionSpec sized(int64_t heads, int64_t kv_heads, int64_t head_dim);

@@ -48,7 +48,7 @@ struct BlockFacts {
 // The row-parallel product that takes a block back to the model's width. Each rank holds some of its inputs,
 // so the outputs are summed over ranks.
 struct OutputProjection {
-  Segments weights;  // Side by side.
+  Segments weights;  // Side by side. Experts may have none, since they sum over ranks themselves.
   Segments biases;   // Added together, after the sum over ranks.
   // Above 0 if the block leaves a norm over this many inputs to be finished after that sum, which saves ranks
   // an exchange. See GroupNormScope::Deferred.

@@ -24,6 +24,13 @@ class Mamba final : public LayerBlock {
     conv_ = Convolution::of(builder, conv);
     select_ = builder.matrix({split_cols({at + "x_proj.weight", {selected, channels}}, own)}, Join::Stack,
                              MatrixRole::Sensitive);
+    if (spec.weights_selection) {
+      const auto weight_of = [&](const char* name, int64_t size) {
+        return whole({at + name + "_layernorm.weight", {size}});
+      };
+      dt_norm_ = builder.floats({weight_of("dt", spec.dt_rank)}, kScaleForm);
+      b_and_c_norm_ = builder.floats({weight_of("b", state_size_), weight_of("c", state_size_)}, kScaleForm);
+    }
     const Affine dt_proj = Affine::of(at + "dt_proj", {channels, spec.dt_rank}, true);
     scan_.dt_weight = builder.matrix({split_rows(dt_proj.weight, own)}, Join::Stack, MatrixRole::Sensitive);
     scan_.dt_bias = builder.floats({split_rows(dt_proj.bias, own)}, kStepBiasForm);
@@ -56,8 +63,14 @@ class Mamba final : public LayerBlock {
     conv_.apply(pass, projected.columns(0, scan.x.cols), scan.x);
     ops.linear({.in = scan.x, .weight = select_, .reduce = true, .out = selected});
     if (selection_epsilon_) {
-      ops.group_norm({.x = scan.dt_low, .group_width = scan.dt_low.cols, .epsilon = *selection_epsilon_});
-      ops.group_norm({.x = b_and_c, .group_width = state_size_, .epsilon = *selection_epsilon_});
+      ops.group_norm({.x = scan.dt_low,
+                      .group_width = scan.dt_low.cols,
+                      .epsilon = *selection_epsilon_,
+                      .weight = dt_norm_});
+      ops.group_norm({.x = b_and_c,
+                      .group_width = state_size_,
+                      .epsilon = *selection_epsilon_,
+                      .weight = b_and_c_norm_});
     }
     ops.selective_scan(pass.step, scan);
     ops.linear(output);
@@ -66,6 +79,8 @@ class Mamba final : public LayerBlock {
  private:
   int64_t state_size_;
   std::optional<float> selection_epsilon_;
+  const float* dt_norm_ = nullptr;
+  const float* b_and_c_norm_ = nullptr;
   Linear in_;  // Gives [x | z].
   Convolution conv_;
   PackedMatrix select_;     // Gives [dt | B | C], summed over ranks.

@@ -22,7 +22,8 @@ struct MambaSizes {
 // Mamba (Gu and Dao, 2023). Each rank holds an equal share of the channels.
 struct MambaSpec : MambaSizes {
   int64_t dt_rank = 0;
-  std::optional<float> selection_epsilon;  // If set, dt, B and C get an RMS norm without weights.
+  std::optional<float> selection_epsilon;  // If set, dt, B and C get an RMS norm.
+  bool weights_selection = false;          // Those norms have weights.
 
   BlockFacts facts() const;
   std::unique_ptr<LayerBlock> build(Builder& builder) const;

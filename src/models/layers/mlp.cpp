@@ -37,6 +37,13 @@ std::unique_ptr<LayerBlock> MlpSpec::build(Builder& builder) const {
   return std::make_unique<Mlp>(builder, *this);
 }
 
+void MlpSpec::name(const std::string& gate_module, const std::string& up_module,
+                   const std::string& down_module, int64_t inputs, bool has_bias) {
+  if (is_gate(activation)) gate = Affine::of(gate_module, {width, inputs}, has_bias);
+  up = Affine::of(up_module, {width, inputs}, has_bias);
+  down = Affine::of(down_module, {inputs, width}, has_bias);
+}
+
 // Where the width allows, cuts fall between quantization groups, which also keeps rows aligned.
 Range MlpSpec::own_columns(const Builder& builder) const {
   const auto fits = [&](int64_t unit) { return width % unit == 0 && width >= unit * builder.ranks(); };
@@ -46,12 +53,16 @@ Range MlpSpec::own_columns(const Builder& builder) const {
   return {units.begin * unit, units.end * unit};
 }
 
-Linear MlpSpec::declare_up(Builder& builder) const {
-  const bool gated = is_gate(activation);
+Fused MlpSpec::up_rows(Range columns) const {
+  const int64_t rows_each = up.weight.rows() / width;
   Fused rows;
-  if (gated) rows.add(gate, own_columns(builder));
-  rows.add(up, own_columns(builder));
-  return Linear::of(builder, rows, gated ? Join::Interleave : Join::Stack);
+  if (!gate.weight.absent()) rows.add(gate, columns);
+  rows.add(up, {columns.begin * rows_each, columns.end * rows_each});
+  return rows;
+}
+
+Linear MlpSpec::declare_up(Builder& builder) const {
+  return Linear::of(builder, up_rows(own_columns(builder)), up_join());
 }
 
 }  // namespace lockstep

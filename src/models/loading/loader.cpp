@@ -78,12 +78,15 @@ void load_weights(Backend& backend, const std::vector<Weight>& weights, const Te
 }
 
 void randomize_weights(Backend& backend, const std::vector<Weight>& weights, int rank) {
+  // With a small embedding, attention makes a sequence's tokens alike, and they all choose the same experts.
+  const bool has_experts = std::ranges::count(weights, MatrixRole::Expert, &Weight::role) > 0;
   uint64_t seed = 0;
   for (const Weight& weight : weights) {
     ++seed;
     if (!weight.floats) {
       // Uniform within ±sqrt(3 / inputs) has variance 1 / inputs, so outputs vary as much as inputs do.
-      const auto inputs = static_cast<float>(weight.segments.back().source.cols());
+      const bool is_loud = has_experts && weight.role == MatrixRole::Embedding;
+      const auto inputs = static_cast<float>(is_loud ? 1 : weight.segments.back().source.cols());
       backend.memory().fill_random({weight.data, weight.shape}, static_cast<uint64_t>(rank) << 32 | seed,
                                    std::sqrt(3 / inputs));
       upload_input_order(backend, weight);

@@ -1,6 +1,7 @@
 #include "models/loading/matrix_loader.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/log.h"
 #include "models/loading/placement.h"
@@ -56,7 +57,8 @@ void MatrixLoader::load(const Weight& weight) {
     step = std::max(step, round_up(2 * tensor->quantization().least_block_rows, kPackRows));
     takes_levels = takes_levels && !segment.is_rounded_by_device();
     if (segment.quantization.format.is_quantized() && !shape.format.is_quantized() &&
-        weight.role != MatrixRole::Sensitive)
+        weight.role != MatrixRole::Sensitive &&
+        !(weight.role == MatrixRole::Expert && std::exchange(warned_of_experts_, true)))
       log::warn("{} is held unquantized: no one format suits it and what it is fused with",
                 segment.source.name());
   }

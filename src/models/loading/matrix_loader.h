@@ -22,6 +22,7 @@ class MatrixLoader {
   std::vector<std::byte> dense_;
   Levels joined_;
   PackedLevels packed_;
+  bool warned_of_experts_ = false;  // A model has thousands, so one warning speaks for all.
 };
 
 }  // namespace lockstep

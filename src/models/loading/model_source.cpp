@@ -103,12 +103,14 @@ class RandomSource final : public ArchitectureSource {
         architecture_(read_architecture(checkpoint_.config)),
         fingerprint_(Checksum::of(checkpoint_.config.dump())) {
     architecture_.info.stored_dtype = stated_dtype(checkpoint_.config);
-    architecture_.info.stored_quantization = checkpoint_.quantization;
     // Only the tensors would show which matrices are quantized. In nearly all checkpoints it is the layers'.
     const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint_.config);
+    if (scheme && scheme->usual.is_quantized()) architecture_.info.stored_quantization = scheme->name;
     for (const auto& [source, role] : list_sources(architecture_)) {
       architecture_.info.parameters += source.rows() * source.cols();
-      if (scheme && role == MatrixRole::Layer) architecture_.quantized[source.name()] = {scheme->usual};
+      if (scheme &&
+          (role == MatrixRole::Expert || (role == MatrixRole::Layer && scheme->packing != Packing::Mxfp4)))
+        architecture_.quantized[source.name()] = {scheme->usual};
     }
   }
 
@@ -146,8 +148,6 @@ bool is_described_by_config(const std::filesystem::path& folder) {
 std::unique_ptr<ModelSource> open_config(const std::filesystem::path& folder,
                                          const std::filesystem::path& adapter) {
   Checkpoint checkpoint = open_hugging_face_config(folder);
-  const std::optional<QuantScheme> scheme = read_quant_scheme(checkpoint.config);
-  if (scheme && scheme->usual.is_quantized()) checkpoint.quantization = scheme->name;
   if (!adapter.empty()) {
     const AdapterMerger changes_the_config(adapter, checkpoint, read_architecture(checkpoint.config).spec,
                                            nullptr);

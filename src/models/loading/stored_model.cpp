@@ -128,7 +128,7 @@ void sort_by_groups(const MlpSpec& mlp, TensorMap& sources) {
     return !source.absent() && !sources.at(source.name())->is_quantized();
   };
   if (!groups || std::ranges::is_sorted(*groups) || down->quantization().input_scales ||
-      is_unquantized(mlp.gate.weight) || is_unquantized(mlp.up.weight))
+      is_unquantized(mlp.gate.weight) || is_unquantized(mlp.up.weight) || mlp.up.weight.rows() != mlp.width)
     return;
   const auto order = std::make_shared<std::vector<int32_t>>(groups->size());
   std::iota(order->begin(), order->end(), 0);
@@ -137,6 +137,14 @@ void sort_by_groups(const MlpSpec& mlp, TensorMap& sources) {
   for (const Source* source : {&mlp.gate.weight, &mlp.gate.bias, &mlp.up.weight, &mlp.up.bias}) {
     if (!source->absent()) sources.at(source->name()) = with_rows_in(order, sources.at(source->name()));
   }
+}
+
+void sort_by_groups(const BlockSpec& feed_forward, TensorMap& sources) {
+  const auto* experts = std::get_if<ExpertsSpec>(&feed_forward.block);
+  if (experts == nullptr) return sort_by_groups(std::get<MlpSpec>(feed_forward.block), sources);
+  for (int64_t number = 0; number < experts->count; ++number)
+    sort_by_groups(experts->expert(number), sources);
+  if (experts->shared) sort_by_groups(*experts->shared, sources);
 }
 
 }  // namespace
@@ -162,8 +170,7 @@ StoredModel open_stored_model(const std::filesystem::path& folder, const OpenOpt
   }
   bind_sources(model, adapter ? &*adapter : nullptr);
   for (const LayerSpec& layer : model.architecture.spec.layers) {
-    if (const auto* mlp = layer.feed_forward ? std::get_if<MlpSpec>(&layer.feed_forward->block) : nullptr)
-      sort_by_groups(*mlp, model.sources);
+    if (layer.feed_forward) sort_by_groups(*layer.feed_forward, model.sources);
   }
   for (const auto& [name, tensor] : model.sources) {
     if (tensor->is_quantized()) model.architecture.quantized[name] = tensor->quantization();

@@ -219,6 +219,7 @@ struct Query {
   float* head;
   Range keys;
   const float* key_bias;  // Null, or its head's.
+  const float* sink;      // Likewise.
 };
 
 // Turns a query's scores, which are in units of ln 2, into weights, and returns their sum.
@@ -234,8 +235,9 @@ inline float exponentiate(float* all_scores, const Query& query, float cap) {
       store_up_to(scores + i, mul_add(bias, splat(kLog2E), load_up_to(scores + i, length - i)), length - i);
     }
   }
-  const float max = largest(scores, length);
-  Floats sum = {};
+  const float sink = query.sink != nullptr ? *query.sink * kLog2E : -kInfinity;
+  const float max = std::max(largest(scores, length), sink);
+  Floats sum = query.sink != nullptr ? keep_up_to(exp2(splat(sink - max)), 1, 0) : Floats{};
   for (int64_t i = 0; i < length; i += kLanes) {
     const Floats weight = keep_up_to(exp2(load_up_to(scores + i, length - i) - max), length - i, 0);
     store_up_to(scores + i, weight, length - i);
@@ -336,10 +338,10 @@ void attend_run(const Step& step, const AttentionArgs& args, int64_t kv_head, co
       const int64_t row = (first + q) / group;
       const int64_t head = kv_head * group + (first + q) % group;
       const int64_t position = position_of(step, row);
-      queries[q] = {
-          floats(args.q, row) + head * dim,
-          {first_visible(position, args.window) - origin, position + 1 - origin},
-          args.key_bias == nullptr ? nullptr : args.key_bias + head * args.key_bias_stride + origin};
+      queries[q] = {floats(args.q, row) + head * dim,
+                    {first_visible(position, args.window) - origin, position + 1 - origin},
+                    args.key_bias == nullptr ? nullptr : args.key_bias + head * args.key_bias_stride + origin,
+                    args.sinks == nullptr ? nullptr : args.sinks + head};
       float* scaled = tile.from(q).queries;
       for (int64_t i = 0; i < dim; i += kLanes)
         store(scaled + i, load_up_to(queries[q].head + i, dim - i) * factor);

@@ -38,4 +38,8 @@ LOCKSTEP_INLINE Longs multiply_low_words(Longs a, Longs b) {
   return as<Longs>(_mm512_mul_epu32(as<__m512i>(a), as<__m512i>(b)));
 }
 
+LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
+  return as<Words>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));
+}
+
 }  // namespace lockstep::cpu::LOCKSTEP_PATH

@@ -31,8 +31,17 @@ LOCKSTEP_INLINE Floats activate(Floats x, Activation activation, float cap) {
     case Activation::GeluTanh: return gelu_tanh(x);
     case Activation::GeluErf: return gelu_erf(x);
     case Activation::Relu: return larger(Floats{}, x);
+    case Activation::ReluSquared: return larger(Floats{}, x) * larger(Floats{}, x);
     default: return silu(x);
   }
+}
+
+LOCKSTEP_INLINE Floats apply_gate(Floats gate, Floats up, Activation activation, float cap) {
+  if (activation != Activation::ClampedGate)
+    return (activation == Activation::SiluGate ? silu(gate) : gelu_tanh(gate)) * up;
+  const Floats bounded = smaller(splat(cap), gate);
+  return bounded * sigmoid(bounded * kClampedGateSlope) *
+         (smaller(splat(cap), larger(splat(-cap), up)) + 1.0F);
 }
 
 // Adds the bias to a tile's sums while they are in the first-level cache, activates them and writes them out.
@@ -45,13 +54,12 @@ inline void finish_tile(const GemmJob& job, int64_t first_col, Range rows, const
     for (int v = 0; v < 2; ++v) bias[v] = load_up_to(args.bias + first_col + v * kLanes, cols - v * kLanes);
   }
   if (is_gate(args.activation)) {
-    const bool by_silu = args.activation == Activation::SiluGate;
     float* out = floats(args.out, rows.begin) + first_col / 2;
     for (int64_t row = 0; row < rows.size(); ++row) {
       const Floats left = load(sums + row * kPanelWidth) + bias[0];
       const Floats right = load(sums + row * kPanelWidth + kLanes) + bias[1];
-      const Floats gate = even_lanes(left, right);
-      store_up_to(out + row * stride, (by_silu ? silu(gate) : gelu_tanh(gate)) * odd_lanes(left, right),
+      store_up_to(out + row * stride,
+                  apply_gate(even_lanes(left, right), odd_lanes(left, right), args.activation, args.cap),
                   cols / 2);
     }
     return;
@@ -120,6 +128,7 @@ inline void multiply_panel(const GemmJob& job, int64_t panel, Range tiles, float
         case WeightFormat::Fp8: multiply_rows<WeightFormat::Fp8>(pass, rows.size()); break;
         case WeightFormat::Int8: multiply_rows<WeightFormat::Int8>(pass, rows.size()); break;
         case WeightFormat::Int4: multiply_rows<WeightFormat::Int4>(pass, rows.size()); break;
+        case WeightFormat::Fp4: multiply_rows<WeightFormat::Fp4>(pass, rows.size()); break;
       }
       if (last) finish_tile(job, panel * kPanelWidth, rows, pass.sums);
       pass.prefetch_from += pass.chunks * pass.prefetch_lines * kCacheLine;

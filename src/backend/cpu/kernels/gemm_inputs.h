@@ -5,7 +5,8 @@
 // Stages a GEMM's inputs in the form and order in which its tiles read them.
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
-LOCKSTEP_INLINE void quantize_inputs(const float* from, int64_t count, QuantizedInputs& to) {
+LOCKSTEP_INLINE void quantize_inputs(const float* from, int64_t count, WeightFormat format,
+                                     QuantizedInputs& to) {
   constexpr int kVectors = kChunkCols / kLanes;
   Floats values[kVectors];
   Ints peak = {};  // Compared as integers, so that a NaN wins and reaches the scale.
@@ -25,7 +26,17 @@ LOCKSTEP_INLINE void quantize_inputs(const float* from, int64_t count, Quantized
     store_bytes(to.levels + v * kLanes, as<Ints>(levels));
     total += levels;
   }
-  to.total = static_cast<int16_t>(sum_of_lanes(total));
+  if (format != WeightFormat::Fp4) {
+    to.total = static_cast<int16_t>(sum_of_lanes(total));
+  } else if constexpr (kShortInt4Sums) {
+    // The low sum takes the first two of every four inputs. Both may wrap on the way, but their ends fit.
+    const Words starts = total * static_cast<uint32_t>(-kFp4Offset);
+    const auto in_low = as<Words>((lane_numbers() & 2) == 0);
+    to.fp4_start =
+        static_cast<int32_t>((sum_of_lanes(starts & in_low) & 0xffff) | sum_of_lanes(starts & ~in_low) << 16);
+  } else {
+    to.fp4_start = -kFp4Offset * static_cast<int16_t>(sum_of_lanes(total));
+  }
 }
 
 inline void stage_inputs(const GemmJob& job, Range rows) {
@@ -39,7 +50,7 @@ inline void stage_inputs(const GemmJob& job, Range rows) {
   const bool narrow = kBf16Dot && format == WeightFormat::BF16;
   float ordered[kChunkCols];
   for (int64_t row = rows.begin; row < rows.end; ++row) {
-    const float* const inputs = floats(job.args.in, row);
+    const float* const inputs = floats(job.args.in, job.in_rows != nullptr ? job.in_rows[row] : row);
     const auto chunk_at = [&](int64_t col) -> const float* {
       if (order == nullptr) return inputs + col;
       for (int64_t i = 0; i < chunk_cols(format); ++i)
@@ -50,7 +61,7 @@ inline void stage_inputs(const GemmJob& job, Range rows) {
     std::byte* to = job.staged + row / job.tile_rows * chunks * stride + row % job.tile_rows * bytes;
     if (is_integer(format)) {
       for (int64_t col = 0; col < cols; col += kChunkCols, to += stride)
-        quantize_inputs(chunk_at(col), cols - col, *reinterpret_cast<QuantizedInputs*>(to));
+        quantize_inputs(chunk_at(col), cols - col, format, *reinterpret_cast<QuantizedInputs*>(to));
       continue;
     }
     for (int64_t col = 0; col < cols; col += 16, to += stride) {

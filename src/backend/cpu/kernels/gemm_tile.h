@@ -12,6 +12,13 @@ inline constexpr uint32_t kHighHalf = 0xffff0000;
 
 inline constexpr Words kLowNibbles = Words{} + 0x0f0f0f0f;
 
+// fp4's levels plus kFp4Offset, once for each 16 bytes of a vector.
+alignas(Words) inline constexpr auto kFp4Table = [] {
+  std::array<uint8_t, sizeof(Words)> table{};
+  for (size_t i = 0; i < table.size(); ++i) table[i] = static_cast<uint8_t>(kFp4Levels[i % 16] + kFp4Offset);
+  return table;
+}();
+
 using SignedHalves = int16_t __attribute__((vector_size(sizeof(Halves))));
 
 template <int Rows>
@@ -81,6 +88,15 @@ LOCKSTEP_INLINE void add_byte_products(Ints (&dots)[Rows][2], Words left, Words 
   }
 }
 
+// Unsigned levels, from a byte for each weight's four bits.
+template <WeightFormat Format, int Rows>
+LOCKSTEP_INLINE Words nibble_levels(Words nibbles) {
+  if constexpr (Format == WeightFormat::Int4) return nibbles;
+  const uint8_t* table = kFp4Table.data();
+  if constexpr (Rows == kMaxTileRows) asm volatile("" : "+r"(table));  // As for the mask below.
+  return look_up_bytes(load<Words>(table), nibbles);
+}
+
 // The products of bytes k to k + 3 of each output's chunk.
 template <WeightFormat Format, int Rows>
 LOCKSTEP_INLINE void add_words(Ints (&dots)[Rows][2], const std::byte* chunk, const QuantizedInputs* inputs,
@@ -91,12 +107,14 @@ LOCKSTEP_INLINE void add_words(Ints (&dots)[Rows][2], const std::byte* chunk, co
   } else {
     const Words* mask = &kLowNibbles;
     if constexpr (Rows == kMaxTileRows) asm volatile("" : "+r"(mask));
-    add_byte_products<Format>(dots, load<Words>(words) & *mask, load<Words>(words + kVectorBytes) & *mask,
-                              inputs, k);
+    add_byte_products<Format>(dots, nibble_levels<Format, Rows>(load<Words>(words) & *mask),
+                              nibble_levels<Format, Rows>(load<Words>(words + kVectorBytes) & *mask), inputs,
+                              k);
     // As for bf16, a tall tile has no register to spare for the weights or the mask.
     if constexpr (Rows == kMaxTileRows) asm volatile("" : "+r"(words), "+r"(mask));
-    add_byte_products<Format>(dots, load<Words>(words) >> 4 & *mask,
-                              load<Words>(words + kVectorBytes) >> 4 & *mask, inputs, k + 16);
+    add_byte_products<Format>(dots, nibble_levels<Format, Rows>(load<Words>(words) >> 4 & *mask),
+                              nibble_levels<Format, Rows>(load<Words>(words + kVectorBytes) >> 4 & *mask),
+                              inputs, k + 16);
   }
 }
 
@@ -121,7 +139,7 @@ LOCKSTEP_INLINE void widen_header(const QuantFormat& quant, const std::byte* hea
   }
   constexpr float kOffset = Format == WeightFormat::Int4 ? 8 : kInt8Offset;
   to.minus_zeros[0] = to.minus_zeros[1] = splat(-kOffset);
-  if (Format == WeightFormat::Fp8 || !quant.zero_points) return;
+  if (Format == WeightFormat::Fp8 || Format == WeightFormat::Fp4 || !quant.zero_points) return;
   // Each byte goes to the top of a 32-bit lane, where it counts 2^24 times too much.
   constexpr Quantization kElement = Format == WeightFormat::Int4 ? Quantization::Int4 : Quantization::Int8;
   constexpr float kUnit = -QuantFormat{kElement}.zero_unit() * 0x1p-24F;
@@ -139,19 +157,23 @@ LOCKSTEP_INLINE void add_integer_chunk(float* sums, const std::byte* words, cons
                                        const std::byte* staged) {
   const auto* inputs = reinterpret_cast<const QuantizedInputs*>(staged);
   Ints dots[Rows][2] = {};
+  if constexpr (Format == WeightFormat::Fp4) {
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < Rows; ++row) dots[row][0] = dots[row][1] = splat_word(&inputs[row].fp4_start);
+  }
   constexpr int kBytes = chunk_bytes_per_output(Format);
   LOCKSTEP_UNROLL
   for (int k = 0; k < kBytes; k += 4) add_words<Format>(dots, words, inputs, k);
   LOCKSTEP_UNROLL
   for (int row = 0; row < Rows; ++row) {
     const Floats input_scale = splat(inputs[row].scale);
-    const Floats total = splat(inputs[row].total);
     LOCKSTEP_UNROLL
     for (int v = 0; v < 2; ++v) {
-      if constexpr (Format == WeightFormat::Int4 && kShortInt4Sums) dots[row][v] = add_halves(dots[row][v]);
+      if constexpr (Format != WeightFormat::Int8 && kShortInt4Sums) dots[row][v] = add_halves(dots[row][v]);
+      Floats dot = __builtin_convertvector(dots[row][v], Floats);
       // Exact, since no term has more than 21 bits.
-      const Floats dot =
-          mul_add(factors.minus_zeros[v], total, __builtin_convertvector(dots[row][v], Floats));
+      if constexpr (Format != WeightFormat::Fp4)
+        dot = mul_add(factors.minus_zeros[v], splat(inputs[row].total), dot);
       float* sum = sums + row * kPanelWidth + v * kLanes;
       store(sum, mul_add(dot, factors.scales[v] * input_scale, load(sum)));
     }

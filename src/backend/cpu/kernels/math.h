@@ -50,6 +50,7 @@ LOCKSTEP_INLINE Floats exp2(Floats x) {
 LOCKSTEP_INLINE Floats exp(Floats x) { return exp2(x * kLog2E); }
 
 LOCKSTEP_INLINE Floats silu(Floats x) { return x / (1.0F + exp2(x * -kLog2E)); }
+LOCKSTEP_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp2(x * -kLog2E)); }
 
 // max(x, 0) + ln(1 + e), with e = exp(-|x|). The logarithm is the series of 2 atanh(e / (2 + e)).
 LOCKSTEP_INLINE Floats softplus(Floats x) {

@@ -25,6 +25,18 @@ inline void rescale(float* values, int64_t count, float factor, const float* opt
   }
 }
 
+inline void gate(const GateArgs& args, Range rows) {
+  const int64_t cols = args.x.cols;
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    float* x = floats(args.x, row);
+    const float* gates = floats(args.gate, row);
+    for (int64_t i = 0; i < cols; i += kLanes) {
+      const Floats gate = load_up_to(gates + i, cols - i);
+      store_up_to(x + i, load_up_to(x + i, cols - i) * (args.by_silu ? silu(gate) : sigmoid(gate)), cols - i);
+    }
+  }
+}
+
 inline void add_norm(const Step& step, const AddNormArgs& shared_args, Range rows) {
   const AddNormArgs args = shared_args;  // A copy, which stores through float pointers cannot alias.
   const int64_t cols = args.residual.cols;

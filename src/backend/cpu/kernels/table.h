@@ -2,6 +2,8 @@
 
 #include "backend/cpu/kernels/attention.h"
 #include "backend/cpu/kernels/ceilings.h"
+#include "backend/cpu/kernels/delta_rule.h"
+#include "backend/cpu/kernels/experts.h"
 #include "backend/cpu/kernels/gemm.h"
 #include "backend/cpu/kernels/logits.h"
 #include "backend/cpu/kernels/mamba.h"
@@ -21,11 +23,15 @@ consteval Kernels kernel_table(const char* name) {
           .add_norm = add_norm,
           .sum_of_squares = sum_of_squares,
           .rescale = rescale,
+          .gate = gate,
+          .router_logits = router_logits,
+          .add_scaled = add_scaled,
           .store_keys_and_values = store_keys_and_values,
           .attend = attend,
           .causal_conv = causal_conv,
           .selective_scan = selective_scan,
           .ssd_scan = ssd_scan,
+          .delta_scan = delta_scan,
           .largest = largest,
           .summarize = summarize,
           .find_at_least = find_at_least,

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/references.h"
+#include "ops/linear_reference.h"
 
 namespace lockstep::test {
 namespace {
@@ -19,18 +19,18 @@ double activate(const LinearSpec& spec, double x) {
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::GeluErf: return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::Relu: return std::max(x, 0.0);
+    case Activation::ReluSquared: return std::pow(std::max(x, 0.0), 2);
+    case Activation::ClampedGate: {
+      const double g = std::min<double>(x, spec.cap);
+      return g / (1 + std::exp(-1.702 * g));
+    }
     default: return x / (1 + std::exp(-x));
   }
 }
 
-// Rows differ in size, as they must for a wrong row's scale to show.
-Values uneven_rows(Random& random, int64_t rows, int64_t cols, double bound, DType dtype) {
-  Values values(rows, cols);
-  for (int64_t r = 0; r < rows; ++r) {
-    const double row_bound = bound * random.uniform(0.3, 1.5);
-    values.copy_row(r, random.values(1, cols, -row_bound, row_bound, dtype), 0);
-  }
-  return values;
+// What a gate multiplies, from the sum of its second row.
+double gated_factor(const LinearSpec& spec, double up) {
+  return spec.activation == Activation::ClampedGate ? std::clamp<double>(up, -spec.cap, spec.cap) + 1 : up;
 }
 
 // How far each input moves at most when its group is rounded to 8 bits: half of one of 127 steps.
@@ -57,7 +57,17 @@ double truncation_drift(int64_t count, double dot, double norm) {
   return static_cast<double>(ceil_div(count, 4)) * 0x1p-23 * (std::abs(dot) + 2 * norm);
 }
 
-// Shuffles the inputs among the weights' columns, and returns them as those columns meet them.
+}  // namespace
+
+Values uneven_rows(Random& random, int64_t rows, int64_t cols, double bound, DType dtype) {
+  Values values(rows, cols);
+  for (int64_t r = 0; r < rows; ++r) {
+    const double row_bound = bound * random.uniform(0.3, 1.5);
+    values.copy_row(r, random.values(1, cols, -row_bound, row_bound, dtype), 0);
+  }
+  return values;
+}
+
 Values order_inputs(Random& random, const Values& in, bool scaled, Weights& weights) {
   const int64_t cols = weights.shape.cols;
   weights.input_order = random.permutation(cols);
@@ -72,15 +82,15 @@ Values order_inputs(Random& random, const Values& in, bool scaled, Weights& weig
   return ordered;
 }
 
-// Adds in * weight^T to the first columns of `sum`, as one rank would that stores its product in `stored`.
-void add_product(const Values& in, const Weights& weights, const Target& target, DType stored,
-                 Expected& sum) {
+void add_product(const Values& in, const Weights& weights, const Target& target, DType stored, Expected& sum,
+                 bool may_round_to_fp8) {
   // On a GPU, widened weights may be rounded to the dtype, as are scaled inputs; FP8 rounds both factors.
   const QuantFormat& format = weights.shape.format;
   const double roundings = weights.input_scales.data.empty() ? 1 : 2;
   const double factor_roundoff = !target.gpu() || !format.is_quantized() ? 0
-                                 : format == kFp8ByRow                   ? kFp8Roundoff
-                                                                         : roundings * roundoff(target.dtype);
+                                 : format == kFp8ByRow && may_round_to_fp8
+                                     ? kFp8Roundoff
+                                     : roundings * roundoff(target.dtype);
   const bool rounds_inputs = !target.gpu() && format.is_quantized() && format.element != Quantization::Fp8;
   const Values errors = rounds_inputs ? input_rounding(in) : Values(in.rows, in.cols);
   for (int64_t r = 0; r < in.rows; ++r) {
@@ -113,9 +123,13 @@ Expected finish_linear(const Expected& product, const Values& bias, const Linear
       const double x = product.value(r, n) + (spec.bias ? bias(0, n) : 0);
       const bool gated = is_gate(spec.activation);
       const bool activated = gated ? n % 2 == 0 : n >= spec.activation_from;
-      out.value(r, n) = activated ? activate(spec, x) : x;
-      // No activation is steeper than 1.2.
-      out.slack(r, n) = 1.2 * product.slack(r, n) + (2 * rounding + kFp32Noise) * std::abs(x);
+      out.value(r, n) = activated ? activate(spec, x) : gated ? gated_factor(spec, x) : x;
+      // No activation is steeper than 1.2, except for the square. Adding 1 to a factor enlarges what is
+      // rounded.
+      const double size = std::abs(x) + (spec.activation == Activation::ClampedGate && !activated ? 1 : 0);
+      const double slack = 1.2 * product.slack(r, n) + (2 * rounding + kFp32Noise) * size;
+      const bool squared = activated && spec.activation == Activation::ReluSquared;
+      out.slack(r, n) = squared ? slack * (2 * std::abs(x) + slack) : slack;
     }
   }
   if (!is_gate(spec.activation)) return out;
@@ -129,8 +143,6 @@ Expected finish_linear(const Expected& product, const Values& bias, const Linear
   }
   return gated;
 }
-
-}  // namespace
 
 Problem embed_problem(const Target& target, const Lengths& lengths, const EmbedSpec& spec) {
   Random random(spec.vocab);

@@ -75,8 +75,8 @@ TEST_P(Linear, LosesNoInputsThatSplitsLeaveOver) {
 }
 
 TEST_P(Linear, AppliesEachActivationFromTheGivenColumn) {
-  for (const Activation activation :
-       {Activation::GeluTanh, Activation::GeluErf, Activation::Relu, Activation::Silu, Activation::SoftCap}) {
+  for (const Activation activation : {Activation::GeluTanh, Activation::GeluErf, Activation::Relu,
+                                      Activation::ReluSquared, Activation::Silu, Activation::SoftCap}) {
     for (const int64_t from : {0, 21, 32}) {
       const LinearSpec spec{
           .outputs = 80, .inputs = 48, .bias = from != 32, .activation = activation, .activation_from = from};
@@ -99,7 +99,8 @@ TEST_P(Linear, CapsLogitsInFp32AndKeepsTheDigitsOfThoseFarBelowTheCap) {
 TEST_P(Linear, GatesPairsOfWeightRows) {
   for (const int64_t outputs : {2, 42, 288}) {
     for (const Layout layout : kLayouts) {
-      for (const Activation gate : {Activation::SiluGate, Activation::GeluTanhGate}) {
+      for (const Activation gate :
+           {Activation::SiluGate, Activation::GeluTanhGate, Activation::ClampedGate}) {
         const LinearSpec spec{.outputs = outputs, .inputs = 40, .bias = outputs == 42, .activation = gate};
         EXPECT_EQ(linear_faults(target, spec, layout), "") << outputs << ", gate " << static_cast<int>(gate);
       }

@@ -20,6 +20,9 @@ double fp8_value(int bits) {
   return bits < 8 ? std::ldexp(bits, -9) : std::ldexp(8 + bits % 8, bits / 8 - 10);
 }
 
+// Twice the value of E2M1, likewise.
+double fp4_level(int bits) { return bits < 2 ? bits : std::ldexp(2 + bits % 2, bits / 2 - 1); }
+
 // Stores a level near `wanted`, and returns its value.
 double store_level(Quantization element, double wanted, uint8_t* row, int64_t col) {
   if (element == Quantization::Fp8) {
@@ -27,6 +30,12 @@ double store_level(Quantization element, double wanted, uint8_t* row, int64_t co
     while (bits < 126 && fp8_value(bits) < std::abs(wanted)) ++bits;
     row[col] = static_cast<uint8_t>(bits | (wanted < 0 ? 0x80 : 0));
     return std::copysign(fp8_value(bits), wanted);
+  }
+  if (element == Quantization::Fp4) {
+    int bits = 0;
+    while (bits < 7 && fp4_level(bits) + fp4_level(bits + 1) < 2 * std::abs(wanted)) ++bits;
+    row[col / 32 * 16 + col % 16] |= (bits | (wanted < 0 ? 8 : 0)) << (col % 32 / 16 * 4);
+    return std::copysign(fp4_level(bits), wanted);
   }
   const int most = element == Quantization::Int4 ? 8 : 128;
   const int level = std::clamp(static_cast<int>(std::lround(wanted)), -most, most - 1);
@@ -48,7 +57,9 @@ std::vector<QuantFormat> quantized_formats() {
           {Int8, 64, DType::F32, true},
           kFp8ByRow,
           {Fp8, 128, DType::F32},
-          {Fp8, 32, DType::BF16}};
+          {Fp8, 32, DType::BF16},
+          kMxfp4,
+          {Fp4, 64, DType::F32}};
 }
 
 // This follows the description of PackedLevels, and uses none of its code. Scales and zero points differ at
@@ -62,9 +73,10 @@ Weights::Weights(Values exact, DType dtype, QuantFormat format, bool device_roun
     return;
   }
   const bool int4 = format.element == Quantization::Int4;
-  const int64_t row_bytes = round_up(shape.cols, 32) / (int4 ? 2 : 1);
+  const bool fp4 = format.element == Quantization::Fp4;
+  const int64_t row_bytes = round_up(shape.cols, 32) / (int4 || fp4 ? 2 : 1);
   const int64_t group = format.group == 0 ? shape.cols : format.group;
-  const double most = int4 ? 8 : format.element == Quantization::Int8 ? 128 : 448;
+  const double most = int4 ? 8 : fp4 ? 12 : format.element == Quantization::Int8 ? 128 : 448;
   stored.resize(shape.rows * row_bytes);
   std::vector<float> all_scales;
   for (int64_t r = 0; r < shape.rows; ++r) {
@@ -113,6 +125,10 @@ std::byte* Rig::allocate_guarded(Guarded region, Memory use) {
   return region.base;
 }
 
+std::byte* Rig::bytes(int64_t count, Memory use) {
+  return allocate_guarded({nullptr, 1, count, count, 0, count}, use);
+}
+
 Matrix Rig::matrix(DType dtype, int64_t rows, int64_t cols, Layout layout, Memory use) {
   const int64_t element = size_of(dtype);
   const int64_t first = layout == Layout::Unaligned && use != Memory::Collective ? 1 : 0;
@@ -140,9 +156,7 @@ const float* Rig::floats(const Values& values) {
   return reinterpret_cast<const float*>(data);
 }
 
-PackedMatrix Rig::pack(const Weights& weights) {
-  const int64_t bytes = backend_->memory().packed_bytes(weights.shape);
-  PackedMatrix packed{allocate_guarded({nullptr, 1, bytes, bytes, 0, bytes}, Memory::Weights), weights.shape};
+void Rig::pack_into(const PackedMatrix& packed, const Weights& weights) {
   const int64_t rows = weights.shape.rows;
   for (int64_t first = 0; first < rows; first += kPackRows) {
     const auto from_first = [&](const auto& all) {
@@ -151,13 +165,36 @@ PackedMatrix Rig::pack(const Weights& weights) {
     backend_->memory().pack(packed, {first, std::min(kPackRows, rows - first), from_first(weights.stored),
                                      from_first(weights.scales), from_first(weights.zeros)});
   }
-  if (const int64_t order_bytes = 4 * std::ssize(weights.input_order); order_bytes > 0) {
-    std::byte* order = allocate(order_bytes, Memory::Weights);
-    backend_->memory().upload(order, weights.input_order.data(), order_bytes);
-    packed.input_order = reinterpret_cast<const int32_t*>(order);
-  }
-  packed.input_scales = floats(weights.input_scales);
+}
+
+const int32_t* Rig::integers(const std::vector<int32_t>& values) {
+  if (values.empty()) return nullptr;
+  std::byte* data = allocate(std::ssize(values) * 4, Memory::Weights);
+  backend_->memory().upload(data, values.data(), std::ssize(values) * 4);
+  return reinterpret_cast<const int32_t*>(data);
+}
+
+PackedMatrix Rig::pack(const Weights& weights) {
+  const PackedMatrix packed{bytes(backend_->memory().packed_bytes(weights.shape), Memory::Weights),
+                            weights.shape, integers(weights.input_order), floats(weights.input_scales)};
+  pack_into(packed, weights);
   return packed;
+}
+
+ExpertMatrices Rig::pack(const std::vector<Weights>& experts, const Values& biases) {
+  const MatrixShape& shape = experts[0].shape;
+  const int64_t used = backend_->memory().packed_bytes(shape);
+  const int64_t stride = round_up(used, 256) + 256;
+  std::vector<int32_t> orders;
+  for (const Weights& expert : experts)
+    orders.insert(orders.end(), expert.input_order.begin(), expert.input_order.end());
+  std::byte* data =
+      allocate_guarded({nullptr, std::ssize(experts), stride, stride, 0, used}, Memory::Weights);
+  const ExpertMatrices matrices{{data, shape, integers(orders)}, stride, floats(biases)};
+  for (int64_t e = 0; e < std::ssize(experts); ++e) {
+    if (!experts[e].stored.empty()) pack_into(matrices.matrix_of(e), experts[e]);
+  }
+  return matrices;
 }
 
 void Rig::write(const Matrix& matrix, const Values& values) {

@@ -40,7 +40,10 @@ class Rig {
   Matrix matrix(DType dtype, int64_t rows, int64_t cols, Layout layout = Layout::Aligned,
                 Memory use = Memory::Scratch);
   const float* floats(const Values& values);  // Null if there are none.
+  std::byte* bytes(int64_t count, Memory use = Memory::Scratch);
   PackedMatrix pack(const Weights& weights);
+  // An expert with nothing stored is left full of NaN. `biases` has a row for each, or none.
+  ExpertMatrices pack(const std::vector<Weights>& experts, const Values& biases);
   // Other layers' shares lie between the entries.
   CacheView cache(int64_t entries, int64_t entry_bytes, bool far);
 
@@ -58,6 +61,8 @@ class Rig {
 
   std::byte* allocate(int64_t bytes, Memory use);
   std::byte* allocate_guarded(Guarded region, Memory use);
+  const int32_t* integers(const std::vector<int32_t>& values);  // Null if there are none.
+  void pack_into(const PackedMatrix& packed, const Weights& weights);
 
   std::unique_ptr<Backend> backend_;
   std::vector<Buffer> buffers_;

@@ -14,12 +14,9 @@ constexpr int64_t kMostSumBytes = 256 << 20;
 
 bool multiplies_in_fp8(const QuantFormat& format, int sm) { return format == kFp8ByRow && sm >= 89; }
 
-bool is_aligned(const Matrix& m) {
-  return reinterpret_cast<uintptr_t>(m.data) % 16 == 0 && m.stride % 8 == 0 && m.cols % 8 == 0;
-}
-
 bool takes_sums_in_place(const Weights& weights, const Epilogue& epilogue) {
-  return !is_gate(epilogue.activation) && weights.rows == weights.padded_rows && is_aligned(epilogue.out);
+  return !is_gate(epilogue.activation) && weights.rows == weights.padded_rows &&
+         has_whole_vectors(epilogue.out);
 }
 
 // The part of an epilogue that changes sums which are already in place. It begins at a whole vector.
@@ -94,7 +91,7 @@ int64_t Gemm::rows_that_fit(const Matrix& in, const Weights& weights, const Epil
                             bool library) const {
   const bool fp8 = library && multiplies_in_fp8(weights.format, queue_.sm);
   int64_t rows = in.rows;
-  if (fp8 || !is_aligned(in) || weights.input_order != nullptr)
+  if (fp8 || !has_whole_vectors(in) || weights.input_order != nullptr)
     rows = std::min(rows, sizes_.inputs / (weights.padded_cols * size_of(in.dtype)));
   if (fp8 || (library && !takes_sums_in_place(weights, epilogue))) {
     rows = std::min(rows, sizes_.sums / (weights.padded_rows * (fp8 ? 4 : size_of(epilogue.out.dtype))));
@@ -176,7 +173,7 @@ Matrix Gemm::arranged(const Matrix& in, const Weights& weights) {
     gather_columns(queue_, in, weights.input_order, weights.input_scales, ordered);
     return ordered;
   }
-  if (is_aligned(in)) return in;
+  if (has_whole_vectors(in)) return in;
   const int64_t cols = round_up(in.cols, 8);
   const Matrix copy{inputs_.get(), in.dtype, in.rows, cols, cols};
   copy_rows(queue_, in, nullptr, copy);

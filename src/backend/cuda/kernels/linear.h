@@ -15,9 +15,14 @@ struct Epilogue {
   bool may_wait = false;  // Until the next Gemm::multiply(), which the same fused op must call.
 };
 
+// Whether its rows are whole, aligned vectors of eight.
+inline bool has_whole_vectors(const Matrix& m) {
+  return reinterpret_cast<uintptr_t>(m.data) % 16 == 0 && m.stride % 8 == 0 && m.cols % 8 == 0;
+}
+
 // A product that streams each weight once, for any weight format, with the epilogue fused. It is bound by
 // bandwidth up to a few dozen rows, and works for any number. Its order of arithmetic depends only on the
-// weights' shape. The rows of `in` are whole, aligned vectors of eight.
+// weights' shape. `in` must have whole vectors.
 void gemv(const Queue& queue, const Matrix& in, const Weights& weights, const Epilogue& epilogue);
 
 // Applies an epilogue to sums from cuBLASLt, which may already lie in epilogue.out unless it is a gate.

@@ -76,6 +76,7 @@ __global__ void __launch_bounds__(kMaxThreads) randomize_kernel(const RandomPara
   }
   const float largest = w.format.element == Quantization::Fp8    ? kFp8Max
                         : w.format.element == Quantization::Int8 ? 128
+                        : w.format.element == Quantization::Fp4  ? 12
                                                                  : 8;
   for (int group = thread_id(); group < w.row_groups; group += thread_count()) {
     store1({w.scales, w.format.scale_type, w.padded_rows, w.row_groups, w.row_groups}, row, group,

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/delta.h"
 #include "backend/cuda/kernels/mamba.h"
 #include "backend/cuda/kernels/rows.h"
 
@@ -29,7 +30,8 @@ int64_t attention_scratch_bytes(const Workload& workload) {
 }  // namespace
 
 int64_t CudaOps::device_bytes(const Workload& workload, const DeviceInfo& info, int sm) {
-  return gemm_scratch(workload, info, sm).total() + attention_scratch_bytes(workload);
+  return gemm_scratch(workload, info, sm).total() + Experts::device_bytes(workload, info) +
+         attention_scratch_bytes(workload);
 }
 
 CudaOps::CudaOps(Context& context, CudaExecutor& executor, const DeviceInfo& info, const Workload& workload,
@@ -41,6 +43,7 @@ CudaOps::CudaOps(Context& context, CudaExecutor& executor, const DeviceInfo& inf
       positions_(workload.limits.positions),
       table_(table),
       gemm_(context.queue(), gemm_scratch(workload, info, context.queue().sm)),
+      experts_(context, info, workload),
       attention_scratch_(device_memory(attention_scratch_bytes(workload))),
       sum_stream_(make_stream()),
       multiplied_(make_event()),
@@ -211,6 +214,21 @@ void CudaOps::ssd_scan(const Step& step, const SsdScanArgs& args) {
   });
 }
 
+void CudaOps::delta_scan(const Step& step, const DeltaScanArgs& args) {
+  const DeviceStep& current = executor_.current_step();
+  executor_.enqueue("delta_scan", [&] {
+    const Queue& queue = context_.queue();
+    const bool chunked = current.has_long_runs() && !info_.batch_invariant && can_chunk(queue, args) &&
+                         use("the tensor-core delta scan");
+    if (chunked) scan_delta_chunks(queue, step, args, current.long_runs);
+    if (!chunked || current.has_single_tokens) scan_deltas(queue, step, args, chunked);
+  });
+}
+
+void CudaOps::gate(const GateArgs& args) {
+  executor_.enqueue("gate", [&] { gate_rows(context_.queue(), args); });
+}
+
 void CudaOps::group_norm(const GroupNormArgs& args) {
   executor_.enqueue("group_norm", [&] {
     const Queue& queue = context_.queue();
@@ -220,6 +238,17 @@ void CudaOps::group_norm(const GroupNormArgs& args) {
     group_norm_rows(queue, args, GroupNormPass::Measure);
     sum_over_ranks(queue, args.sums);
     group_norm_rows(queue, args, GroupNormPass::Apply);
+  });
+}
+
+void CudaOps::route(const RouteArgs& args) {
+  executor_.enqueue("route", [&] { experts_.route(args); });
+}
+
+void CudaOps::mix_experts(const MixExpertsArgs& args) {
+  executor_.enqueue("mix_experts", [&] {
+    experts_.mix(args);
+    if (args.reduce) sum_over_ranks(context_.queue(), args.out);
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/executor.h"
+#include "backend/cuda/experts.h"
 #include "backend/cuda/gemm.h"
 
 namespace lockstep::cuda {
@@ -22,7 +23,11 @@ class CudaOps final : public Ops {
   void causal_conv(const Step& step, const ConvArgs& args) override;
   void selective_scan(const Step& step, const SelectiveScanArgs& args) override;
   void ssd_scan(const Step& step, const SsdScanArgs& args) override;
+  void delta_scan(const Step& step, const DeltaScanArgs& args) override;
   void group_norm(const GroupNormArgs& args) override;
+  void gate(const GateArgs& args) override;
+  void route(const RouteArgs& args) override;
+  void mix_experts(const MixExpertsArgs& args) override;
   void gather_rows(const Step& step, const GatherArgs& args) override;
   void norm_linear(const Step& step, const AddNormArgs& norm, const LinearArgs& projection) override;
   void norm_mlp(const Step& step, const NormMlpArgs& args) override;
@@ -45,6 +50,7 @@ class CudaOps final : public Ops {
   int64_t positions_;
   GemmTable& table_;
   Gemm gemm_;
+  Experts experts_;
   Buffer attention_scratch_;
   Stream sum_stream_;
   Event multiplied_;

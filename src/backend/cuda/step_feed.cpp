@@ -37,7 +37,9 @@ DeviceStep StepFeed::send(const Batch& batch, int64_t padding) {
   }
   for (const Run& run : batch.runs) {
     sent.has_single_tokens |= run.length == 1;
-    if (run.length > 1) sent.tile_count += ceil_div(run.length, kTileQueries);
+    if (run.length <= 1) continue;
+    ++sent.long_runs;
+    sent.tile_count += ceil_div(run.length, kTileQueries);
   }
 
   const Slot& slot = slots_.at(next_++ % slots_.size());

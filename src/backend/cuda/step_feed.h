@@ -11,10 +11,11 @@ namespace lockstep::cuda {
 struct DeviceStep {
   Step step;
   bool has_single_tokens = false;    // Whether some run has exactly one token.
-  const QueryTile* tiles = nullptr;  // Of the runs that have more.
+  int64_t long_runs = 0;             // How many have more.
+  const QueryTile* tiles = nullptr;  // Of those.
   int64_t tile_count = 0;
 
-  bool has_long_runs() const { return tile_count > 0; }
+  bool has_long_runs() const { return long_runs > 0; }
 };
 
 // The rows of the recorded step that serves a decode step of `rows`.

@@ -32,7 +32,8 @@ class OpCopy {
       if (operand.role == Role::Output) {
         memory_.spoil(rows);
       } else {
-        memory_.write(rows, random_.between(rows.rows * rows.cols, operand.lowest, 2));
+        memory_.write(
+            rows, random_.between(rows.rows * rows.cols, operand.lowest * operand.scale, 2 * operand.scale));
       }
     }
     memory_.backend().executor().run(step.batch, step.replayable, [this](const Step& padded) {
@@ -55,6 +56,7 @@ class OpCopy {
     Matrix whole;
     Role role;
     float lowest = -2;
+    float scale = 1;  // Of the range from `lowest` to 2.
     bool row_for_each_output = false;
 
     Matrix rows_in(const Step& step) const {
@@ -103,6 +105,7 @@ class OpCopy {
     replace(a.long_rotary_table, limits_.positions * a.rotary_dim, -1, 1);
     a.key_bias_stride = limits_.positions;
     replace(a.key_bias, a.heads * a.key_bias_stride, -2, 2);
+    replace(a.sinks, a.heads, 0, 4);  // So that even late in a trial's prompt, a sink takes a good share.
     // A real window or cap would change nothing in so small a trial.
     a.window = std::min(a.window, kTrialWindow);
     a.score_cap = std::min(a.score_cap, 2.0F);
@@ -120,7 +123,7 @@ class OpCopy {
     a.window = cache(steps_.blocks[CacheKind::Slots], state_bytes(a.taps - 1, a.in.cols));
   }
 
-  // In both scans, steps are large and decay is slow, so that the state makes up most of the result.
+  // In the scans, steps are large and decay is slow, so that the state makes up most of the result.
   void replace_operands(SelectiveScanArgs& a) {
     for (Matrix* input : {&a.x, &a.z, &a.dt_low, &a.b, &a.c}) replace(*input, Role::Input);
     replace(a.out, Role::Output);
@@ -139,6 +142,23 @@ class OpCopy {
     replace(a.a, a.heads, -1, -0.03F);
     replace(a.d, a.heads, 0.5F, 1.5F);
     a.state = cache(steps_.blocks[CacheKind::Slots], a.heads * state_bytes(a.state_size, a.head_dim));
+  }
+
+  void replace_operands(DeltaScanArgs& a) {
+    // These lean one way, or else they would be nearly orthogonal, and no token would correct another.
+    for (Matrix* input : {&a.q, &a.k}) replace(*input, Role::Input).lowest = -1;
+    // With unit keys and queries, only large values give results of about 1, which the comparison expects.
+    replace(a.v, Role::Input).scale = std::exp2(std::floor(std::log2(static_cast<float>(a.key_dim)) / 2));
+    for (Matrix* input : {&a.dt, &a.beta}) replace(*input, Role::Input);
+    replace(a.out, Role::Output);
+    replace(a.dt_bias, a.heads, -4, -1);
+    replace(a.a, a.heads, -1, -0.03F);
+    a.state = cache(steps_.blocks[CacheKind::Slots], a.heads * state_bytes(a.key_dim, a.value_dim));
+  }
+
+  void replace_operands(GateArgs& a) {
+    replace(a.x, Role::Both);
+    replace(a.gate, Role::Input);
   }
 
   void replace_operands(GroupNormArgs& a) {
@@ -160,6 +180,8 @@ class OpCopy {
     ops.selective_scan(step, args);
   }
   static void call(Ops& ops, const Step& step, const SsdScanArgs& args) { ops.ssd_scan(step, args); }
+  static void call(Ops& ops, const Step& step, const DeltaScanArgs& args) { ops.delta_scan(step, args); }
+  static void call(Ops& ops, const Step&, const GateArgs& args) { ops.gate(args); }
   static void call(Ops& ops, const Step&, const GroupNormArgs& args) { ops.group_norm(args); }
   static void call(Ops& ops, const Step& step, const GatherArgs& args) { ops.gather_rows(step, args); }
 

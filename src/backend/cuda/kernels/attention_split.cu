@@ -267,6 +267,11 @@ __global__ void __launch_bounds__(kThreads, kQueries == 1   ? 4
   for (int g = 0; g < kQueries; ++g) q[g] = load8(&s.values[g][thread_id() % lanes * kVector], kVector);
 
   Running running[kQueries];
+  // A sink is one more key, which the first team of the first part has already seen.
+  if (a.sinks != nullptr && split == 0 && thread_id() < lanes) {
+#pragma unroll
+    for (int g = 0; g < kQueries; ++g) running[g] = {{}, a.sinks[first_head + min(g, queries - 1)], 1};
+  }
   const int begin = first_key + split * split_keys;
   attend_keys<kType>(
       p, run,

@@ -199,7 +199,10 @@ __global__ void __launch_bounds__(kThreads, !kPlain || kDim == 256 ? 2
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float total = team_sum(weights[r], 4);
+    float total = team_sum(weights[r], 4);
+    // A sink joins last, since as the largest score it would push the rounded weights toward underflow. If
+    // its own weight overflows, the result is rightly zero.
+    if (a.sinks != nullptr) total += __expf(a.sinks[head] - largest[r]);
     const int row = warp_row + sum_row(2 * r);
     if (row >= count) continue;
     const float inverse = 1 / total;

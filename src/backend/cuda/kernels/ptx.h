@@ -84,6 +84,10 @@ __device__ inline void cp_async_wait_all() {
 #endif
 }
 
+// As __syncthreads(), for a block whose warps have different roles and so come to it at different places in
+// the code. That is allowed only without .aligned.
+__device__ inline void barrier_between_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // 16 aligned bytes that no running kernel writes and that are read once, so they bypass L1.
 __device__ inline uint4 load_streaming(const void* global) {
   uint4 words;

@@ -134,6 +134,19 @@ __global__ void __launch_bounds__(kMaxThreads) group_norm_kernel(const GroupNorm
   }
 }
 
+// The grid is [row, part of the row].
+__global__ void __launch_bounds__(kMaxThreads) gate_kernel(const GateArgs a) {
+  await_inputs();
+  const int64_t col = (int64_t{blockIdx.y} * thread_count() + thread_id()) * kVector;
+  if (col >= a.x.cols) return;
+  const Fetched fetched = fetch8(a.x, blockIdx.x, col);
+  const Floats gate = load8(a.gate, blockIdx.x, col);
+  Floats x = fetched.floats();
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) x[i] *= times_sigmoid(a.by_silu ? gate[i] : 1, gate[i]);
+  store8(a.x, blockIdx.x, col, x);
+}
+
 struct CopyParams {
   Matrix from;
   const int32_t* rows;
@@ -228,6 +241,13 @@ void group_norm_rows(const Queue& queue, const GroupNormArgs& args, GroupNormPas
           .threads = row_threads(args.scope == GroupNormScope::Deferred ? args.x.cols : args.group_width),
           .shared_bytes = sizeof(WarpValues)},
          group_norm_kernel, GroupNormParams{args, pass});
+}
+
+void gate_rows(const Queue& queue, const GateArgs& args) {
+  const int64_t threads = row_threads(args.x.cols);
+  launch(queue, "the gate",
+         {.x = args.x.rows, .y = ceil_div(args.x.cols, threads * kVector), .threads = threads}, gate_kernel,
+         args);
 }
 
 void copy_rows(const Queue& queue, const Matrix& from, const int32_t* rows, const Matrix& to) {

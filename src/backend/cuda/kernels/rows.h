@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/weights.h"
 
-// Kernels that pass over rows once: norms, copies and sums.
+// Kernels that pass over rows once: norms, gates, copies and sums.
 namespace lockstep::cuda {
 
 // In Step::row_runs, for a row that only pads the step. Runs that pad it have length 0.
@@ -14,6 +14,8 @@ void add_norm_rows(const Queue& queue, const Step& step, const AddNormArgs& args
 // Where groups span ranks, the sums over ranks come between a Measure pass and an Apply pass.
 enum class GroupNormPass { Both, Measure, Apply };
 void group_norm_rows(const Queue& queue, const GroupNormArgs& args, GroupNormPass pass);
+
+void gate_rows(const Queue& queue, const GateArgs& args);
 
 // to[i] = from[rows[i]], or from[i] if `rows` is null. Columns that only `to` has become zero.
 void copy_rows(const Queue& queue, const Matrix& from, const int32_t* rows, const Matrix& to);

@@ -20,6 +20,8 @@ void ldmatrix(uint32_t (&parts)[4], const void* row, int line = __builtin_LINE()
 void ldmatrix_transposed(uint32_t (&parts)[4], const void* row, int line = __builtin_LINE());
 void cp_async(void* shared, const void* global, bool valid);
 void cp_async_wait_all();
+// All calls count as one place in the code, which no __syncthreads() shares.
+inline void barrier_between_roles() { sim::block_barrier(0); }
 uint4 load_streaming(const void* global);
 inline void prefetch_l2(const void* /*global*/) {}
 inline void grid_dependency_wait() { sim::wait_for_previous_grid(); }

@@ -1,7 +1,7 @@
 # The references are a library so that they are optimised, unlike test bodies.
 lockstep_library(op_references
-  SOURCES values.cpp target.cpp rig.cpp problem.cpp dense_references.cpp sequence_references.cpp
-          sample_reference.cpp ranks.cpp
+  SOURCES values.cpp target.cpp rig.cpp problem.cpp dense_references.cpp expert_references.cpp
+          sequence_references.cpp delta_references.cpp sample_reference.cpp ranks.cpp
   PUBLIC lockstep_cpu lockstep_cuda_loader GTest::gtest)
 target_include_directories(lockstep_op_references PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 if(TARGET lockstep_cuda_host)
@@ -9,7 +9,9 @@ if(TARGET lockstep_cuda_host)
                LOCKSTEP_HOST_PLUGIN="${PROJECT_BINARY_DIR}/test-lib/liblockstep_cuda_host.so")
 endif()
 
-lockstep_test(ops_test SOURCES ops_test.cpp steps_test.cpp sample_test.cpp LIBRARIES lockstep_op_references)
+lockstep_test(ops_test
+  SOURCES ops_test.cpp delta_test.cpp experts_test.cpp sinks_test.cpp steps_test.cpp sample_test.cpp
+  LIBRARIES lockstep_op_references)
 if(TARGET lockstep_cuda_host)
   lockstep_test(whole_models_test SOURCES whole_models_test.cpp LIBRARIES lockstep_op_references lockstep_engine)
 endif()

@@ -1,8 +1,8 @@
 // The ops that look back along a sequence.
+#include "ops/sequence_references.h"
+
 #include <algorithm>
 #include <cmath>
-
-#include "ops/references.h"
 
 namespace lockstep::test {
 namespace {
@@ -45,7 +45,8 @@ Values rotated(Values x, const Values& turns, const AttentionSpec& spec) {
 // Queries, keys, probabilities and values may each be rounded by `rounding`. Those errors are independent,
 // so they add as squares.
 Expected attend(const Values& q, const Values& k, const Values& v, const std::vector<int>& positions,
-                const Values& key_bias, const AttentionSpec& spec, double scale, double rounding) {
+                const Values& key_bias, const Values& sinks, const AttentionSpec& spec, double scale,
+                double rounding) {
   Expected out(q.rows, q.cols);
   const int64_t dim = spec.head_dim;
   for (int64_t r = 0; r < q.rows; ++r) {
@@ -66,6 +67,7 @@ Expected attend(const Values& q, const Values& k, const Values& v, const std::ve
         if (spec.score_cap > 0) weights[t] = spec.score_cap * std::tanh(weights[t] / spec.score_cap);
         if (spec.key_bias) weights[t] += key_bias(h, positions[first + t]);
       }
+      if (!sinks.data.empty()) weights.push_back(sinks(0, h));  // Its value is zero, so only the sum sees it.
       const double largest = std::ranges::max(weights);
       double sum = 0;
       for (double& weight : weights) sum += weight = std::exp(weight - largest);
@@ -134,6 +136,11 @@ Values dt_biases(Random& random, int64_t count) {
 }  // namespace
 
 Problem attention_problem(const Target& target, const Lengths& lengths, const AttentionSpec& spec) {
+  return attention_problem(target, lengths, spec, {});
+}
+
+Problem attention_problem(const Target& target, const Lengths& lengths, const AttentionSpec& spec,
+                          const std::vector<float>& sinks) {
   Random random(spec.head_dim);
   const int64_t rows = total(lengths);
   const std::vector<int> positions = positions_of(lengths);
@@ -156,12 +163,14 @@ Problem attention_problem(const Target& target, const Lengths& lengths, const At
   }
   // Far from zero, as ALiBi's are late in a sequence.
   const Values key_bias = random.values(spec.key_bias ? spec.heads : 0, table.rows, 1000, 1004);
+  Values sink_row(1, std::ssize(sinks));
+  std::ranges::copy(sinks, sink_row.data.begin());
   const auto scale = static_cast<float>(spec.sharpness / std::sqrt(spec.head_dim));
   const double kv_roundoff = !spec.kv_type                 ? 0
                              : spec.kv_type == KvType::Fp8 ? kFp8Roundoff
                                                            : roundoff(static_cast<DType>(*spec.kv_type));
-  const Expected out = attend(rotated(q, turns, spec), rotated(k, turns, spec), v, positions, key_bias, spec,
-                              scale, std::max(kv_roundoff, roundoff(target.dtype)));
+  const Expected out = attend(rotated(q, turns, spec), rotated(k, turns, spec), v, positions, key_bias,
+                              sink_row, spec, scale, std::max(kv_roundoff, roundoff(target.dtype)));
 
   Problem problem{.lengths = lengths,
                   .workload = {.head_dim = spec.head_dim},
@@ -173,11 +182,12 @@ Problem attention_problem(const Target& target, const Lengths& lengths, const At
     const float* angles = stage.rig.floats(table);
     const float* long_angles = stage.rig.floats(long_table);
     const float* biases = stage.rig.floats(key_bias);
+    const float* sink_scores = stage.rig.floats(sink_row);
     const CacheView cache = stage.pages(stage.rig->memory().page_bytes(spec.kv_heads, spec.head_dim));
     return [=](Ops& ops, const Step& step, const std::vector<Matrix>& m) {
-      ops.attention(
-          step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale, spec.rotary_dim,
-                 spec.pairs, angles, cache, long_angles, spec.window, spec.score_cap, biases, key_bias.cols});
+      ops.attention(step, {m[2], m[0], m[1], spec.heads, spec.kv_heads, spec.head_dim, scale, spec.rotary_dim,
+                           spec.pairs, angles, cache, long_angles, spec.window, spec.score_cap, biases,
+                           key_bias.cols, sink_scores});
     };
   };
   return problem;

@@ -1,6 +1,8 @@
 // What holds across steps and ranks: equal bits, replay, sums over ranks, tuning.
 #include <cmath>
 
+#include "ops/delta_references.h"
+#include "ops/sequence_references.h"
 #include "ops/suite.h"
 
 namespace lockstep::test {
@@ -37,9 +39,12 @@ NamedProblems one_of_each(const Target& target, const Lengths& lengths) {
     problems.emplace_back("attention with a window of " + std::to_string(window),
                           attention_problem(target, lengths, spec));
   }
+  problems.emplace_back("attention with sinks", attention_problem(target, lengths, {2, 1, 32}, {1, 3}));
   problems.emplace_back("conv", conv_problem(target, lengths, {20, 4}));
   problems.emplace_back("selective_scan", selective_scan_problem(target, lengths, {20, 16, 6}));
   problems.emplace_back("ssd_scan", ssd_scan_problem(target, lengths, {1, 64, 64, 1}));
+  problems.emplace_back("delta_scan", delta_scan_problem(target, lengths, {1, 2, 16, 24}));
+  problems.emplace_back("sigmoid gate", gate_problem(target, lengths, 21, false));
   return problems;
 }
 

@@ -12,7 +12,11 @@ ROOT = Path(__file__).resolve().parents[1]
 # between them count as one folder.
 LEVELS = [
     ["core"],
-    ["backend backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels", "text", "checkpoint"],
+    [
+        "backend backend/args backend/cpu backend/cpu/kernels backend/cuda backend/cuda/kernels",
+        "text",
+        "checkpoint",
+    ],
     ["checkpoint/formats", "text/chat", "text/grammar"],
     ["checkpoint/shards", "checkpoint/quantizers"],
     ["checkpoint/layouts"],

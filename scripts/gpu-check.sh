@@ -105,20 +105,20 @@ run_step() {
     whole-models) "$root/test-bin/whole_models_test" ;;
     real-shapes)
       for model in gptj-6b mamba-2.8b "gptj-6b $fp8" mamba2-2.7b "llama2-7b --quantize int4" smollm2-135m \
-        qwen3-0.6b gemma3-1b; do
+        qwen3-0.6b gemma3-1b qwen3-30b-a3b gpt-oss-20b qwen3.5-0.8b; do
         check "$model" "$lockstep" doctor --device cuda --layers 1 --preset $model
       done
       ;;
     overlap)
       check "llama-exact $fp8" overlap_changes_no_bit --model "$root/tests/fixtures/llama-exact" $fp8
-      for model in gptj-6b "gptj-6b $fp8" mamba-2.8b mamba2-2.7b; do
+      for model in gptj-6b "gptj-6b $fp8" mamba-2.8b mamba2-2.7b gpt-oss-20b qwen3.5-0.8b; do
         check "$model" overlap_changes_no_bit --layers 4 --preset $model
       done
       ;;
     bench-gptj) "$lockstep" bench --device cuda --preset gptj-6b --dtype fp16 --prompt-len 128 --gen-len 128 ;;
     bench-mamba) "$lockstep" bench --device cuda --preset mamba-2.8b --dtype fp16 --prompt-len 128 --gen-len 128 ;;
     ops) run_suites '*' ;;
-    two-ranks) check_fixtures "gptj llama3 mamba mamba2-grouped" "${mpirun[@]}" -n 2 @ ;;
+    two-ranks) check_fixtures "gptj llama3 mamba mamba2-grouped qwen3.5-moe" "${mpirun[@]}" -n 2 @ ;;
     nccl-one-gpu)
       # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
       local gpus=${CUDA_VISIBLE_DEVICES:-0}

@@ -1,6 +1,7 @@
 """Reads the fixtures' weights, and writes them in other layouts. A tensor is a nested list of floats."""
 
 import json
+import re
 import shutil
 import struct
 import zipfile
@@ -121,6 +122,27 @@ def split_safetensors(path):
 def join_safetensors(path, header, data):
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+
+def edit_tensors(folder, pattern, change):
+    """Applies `change` to the bytes of each tensor whose name matches."""
+    header, data = split_safetensors(folder / "model.safetensors")
+    data = bytearray(data)
+    places = [slice(*entry["data_offsets"]) for name, entry in header.items() if re.search(pattern, name)]
+    assert places
+    for place in places:
+        data[place] = change(bytes(data[place]))
+    join_safetensors(folder / "model.safetensors", header, data)
+
+
+def edit_header(folder, change):
+    header, data = split_safetensors(folder / "model.safetensors")
+    change(header)
+    join_safetensors(folder / "model.safetensors", header, data)
+
+
+def swap_halves(data):
+    return bytes((byte << 4 | byte >> 4) & 255 for byte in data)
 
 
 def read_tensors(fixture):

@@ -138,7 +138,9 @@ def parse_jsonl(text):
 
 def program_for(model):
     """The hybrid's family is not the product's, so a second build of the program has it."""
-    return BUILD / "test-bin" / "lockstep_with_hybrid" if Path(model).name.startswith("hybrid") else "lockstep"
+    return (
+        BUILD / "test-bin" / "lockstep_with_hybrid" if Path(model).name.startswith("hybrid") else "lockstep"
+    )
 
 
 def generate(model, requests, *flags, device="cpu", dtype="fp32", env=None, **options):

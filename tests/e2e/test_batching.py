@@ -4,9 +4,11 @@ import random
 import re
 
 import pytest
+from checkpoint_files import copy_of, edit_json
 from harness import (
     DENSE_VARIANTS,
     FIXTURES,
+    MIXTURES_AND_HYBRIDS,
     error_of,
     expected,
     generate,
@@ -44,7 +46,9 @@ def varied_requests(count, seed=1):
     ]
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "llama3", "mamba2", "hybrid", *DENSE_VARIANTS])
+@pytest.mark.parametrize(
+    "model", ["gptj", "mamba", "llama3", "mamba2", "hybrid", *DENSE_VARIANTS, *MIXTURES_AND_HYBRIDS]
+)
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_results_do_not_depend_on_scheduling(model, dtype):
     requests = varied_requests(30)
@@ -60,7 +64,10 @@ def test_results_do_not_depend_on_scheduling(model, dtype):
     assert unnumbered(shuffled) == unnumbered(alone[i] for i in order)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid", "gemma2", "phi3", "bloom"])
+@pytest.mark.parametrize(
+    "model",
+    ["gptj", "mamba", "hybrid", "gemma2", "phi3", "bloom", "gpt-oss-mxfp4", "nemotron-h", "qwen3.5-moe"],
+)
 def test_sums_over_ranks_do_not_depend_on_scheduling(model, device):
     requests = varied_requests(20 if device == "cpu" else 5)
     options = {"device": device, "dtype": "bf16", "ranks": 4 if device == "cpu" else 2}
@@ -103,8 +110,14 @@ def least_memory(model, device="cpu"):
     return bytes_in(message.split("at least")[1])
 
 
-@pytest.mark.parametrize(("model", "tokens", "room"), [("gptj", 100, 450_000), ("hybrid", 600, 1_500_000)])
+@pytest.mark.parametrize(
+    ("model", "tokens", "room"),
+    [("gptj", 100, 450_000), ("hybrid", 600, 1_500_000), ("qwen3.5-moe-text", 600, 1_500_000)],
+)
 def test_a_full_cache_preempts_and_gives_the_same_results(tmp_path, model, tokens, room):
+    if model.startswith("qwen"):
+        model = copy_of(model, tmp_path)
+        edit_json(model / "config.json", max_position_embeddings=1024)
     requests = [
         {"prompt": [i + 1] * 3, "max_tokens": tokens, "logprobs": 0, "seed": i, "ignore_eos": True}
         for i in range(12)
@@ -115,7 +128,9 @@ def test_a_full_cache_preempts_and_gives_the_same_results(tmp_path, model, token
     assert cramped == generate(model, requests)
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "hybrid", "mistral", "gemma3", "phi3"])
+@pytest.mark.parametrize(
+    "model", ["gptj", "mamba", "hybrid", "mistral", "gemma3", "phi3", "gpt-oss", "qwen3.5-moe"]
+)
 def test_a_shared_header_is_reused(tmp_path, model, device):
     requests = [{"prompt": list(range(64)) + [70 + i, 7], "max_tokens": 2, **GREEDY} for i in range(6)]
     results, summary = summary_of(tmp_path, model, requests, device=device)
@@ -123,7 +138,7 @@ def test_a_shared_header_is_reused(tmp_path, model, device):
     assert results == generate(model, requests, "--no-prefix-reuse")
 
 
-@pytest.mark.parametrize("model", ["gptj", "mamba", "mamba2", "hybrid"])
+@pytest.mark.parametrize("model", ["gptj", "mamba", "mamba2", "hybrid", "qwen3.5"])
 def test_a_reused_slot_holds_nothing_of_the_request_before(model, device):
     short = {"custom_id": "short", "prompt": [7], "max_tokens": 3, "logprobs": 0, **GREEDY}
     long = {"prompt": list(range(60)), "max_tokens": 3, **GREEDY}
@@ -131,7 +146,7 @@ def test_a_reused_slot_holds_nothing_of_the_request_before(model, device):
     assert unnumbered(after) == unnumbered(generate(model, [short], "--max-batch", 1, device=device))
 
 
-@pytest.mark.parametrize("model", ["mamba", "mamba2", "gptj", "hybrid"])
+@pytest.mark.parametrize("model", ["mamba", "mamba2", "gptj", "hybrid", "qwen3.5-moe"])
 def test_a_prompt_may_be_split_at_any_point(model):
     rng = random.Random(3)
     requests = [
@@ -160,6 +175,9 @@ def test_a_prompt_may_be_split_at_any_point(model):
         ("mamba2", 4, ["--dp", 2]),
         ("hybrid", 4, ["--pp", 2]),
         ("hybrid", 6, ["--pp", 6]),  # Its stages have pages, state slots or neither.
+        ("qwen3.5-moe", 4, ["--pp", 2]),
+        ("nemotron-h", 4, ["--pp", 4]),
+        ("gpt-oss", 4, ["--dp", 2]),
         ("gptj-deep", 5, ["--pp", 5]),
         ("llama3", 8, ["--tp", 2, "--pp", 2, "--dp", 2]),
     ],
@@ -174,7 +192,7 @@ def test_any_mix_of_layouts_gives_the_reference_tokens(model, ranks, flags, devi
     ]
 
 
-@pytest.mark.parametrize("model", ["gptj", "hybrid"])
+@pytest.mark.parametrize("model", ["gptj", "hybrid", "jamba"])
 def test_stages_and_replicas_change_no_bit(model):
     requests = varied_requests(40)
     assert generate(model, requests, "--pp", 2, "--dp", 2, "--max-batch", 4, ranks=4) == generate(

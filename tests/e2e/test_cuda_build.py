@@ -119,6 +119,8 @@ ASYNC_LOAD = r"LDGSTS\.\S*128"
         ("scan_kernel", [WIDE_LOAD]),
         ("update_kernel", [WIDE_LOAD]),
         ("scan_heads_kernel", [WIDE_LOAD]),
+        ("scan_deltas_kernel", [WIDE_LOAD]),
+        ("delta_chunks_kernel", [WIDE_LOAD, ASYNC_LOAD, "LDSM", "HMMA"]),
     ],
 )
 def test_hot_kernels_load_16_bytes_at_a_time_and_use_no_local_memory(kernels, name, instructions):

@@ -55,7 +55,7 @@ def test_a_layer_takes_few_launches(tmp_path, fixture, flags, most, batch):
     assert 0 < two["launches"] - one["launches"] <= most
 
 
-@pytest.mark.parametrize("fixture", ["gptj", "mamba"])
+@pytest.mark.parametrize("fixture", ["gptj", "mamba", "gpt-oss-mxfp4", "qwen3.5-moe"])
 def test_a_step_is_one_graph_that_allocates_nothing_and_returns_only_tokens(tmp_path, fixture):
     cost = step_cost(tmp_path, fixture, batch=3)
     assert cost["graph_launches"] == 1

@@ -17,10 +17,11 @@ from checkpoint_files import (
     split_safetensors,
     write_tensors,
 )
-from harness import CUDA, DENSE_VARIANTS, FIXTURES, expected, generate
+from harness import CUDA, DENSE_VARIANTS, FIXTURES, MIXTURES_AND_HYBRIDS, expected, generate
 
 FAMILIES = [
     *DENSE_VARIANTS,
+    *MIXTURES_AND_HYBRIDS,
     "gptj",
     "codegen",
     "gpt2",
@@ -73,7 +74,7 @@ def test_two_stages_and_small_steps(fixture, device):
     assert_matches(fixture, "--pp", 2, "--step-tokens", 24, ranks=2, device=device)
 
 
-@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
+@pytest.mark.parametrize("fixture", [*DENSE_VARIANTS, *MIXTURES_AND_HYBRIDS])
 def test_shards_give_the_same_on_another_rank_count(tmp_path, fixture):
     convert(fixture, tmp_path, 4)
     assert_matches(fixture, model=tmp_path)
@@ -86,7 +87,7 @@ def test_int8_stays_close(fixture, device):
     assert mean_error(fixture, "--quantize", "int8", dtype="fp16", device=device) < 2**-4
 
 
-@pytest.mark.parametrize("fixture", DENSE_VARIANTS)
+@pytest.mark.parametrize("fixture", [*DENSE_VARIANTS, *MIXTURES_AND_HYBRIDS])
 def test_quantized_shards_give_what_quantizing_on_loading_does(tmp_path, fixture):
     convert(fixture, tmp_path, 1, "--quantize", "int4")
     requests = requests_for(fixture)
@@ -201,6 +202,22 @@ def test_impossible_rank_count_lists_those_that_work():
         ("llama3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama3", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama3", {"num_key_value_heads": 5}, "num_key_value_heads is 5"),
+        ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5; expected at most the 4 experts"),
+        ("mixtral", {"num_local_experts": 1025}, "num_local_experts is 1025"),
+        ("mixtral", {"num_local_experts": 3}, "gate.weight"),
+        ("qwen3-moe", {"num_experts_per_tok": 0}, "num_experts_per_tok is 0"),
+        ("gpt-oss", {"swiglu_alpha": 1}, "swiglu_alpha is 1; expected 1.702"),
+        ("jamba", {"attn_layer_offset": 4}, "attn_layer_offset is 4"),
+        ("jamba", {"sliding_window": 8}, "sliding_window"),
+        ("granite-hybrid", {"mamba_d_head": 3}, "mamba_d_head"),
+        ("granite-hybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("nemotron-h", {"hybrid_override_pattern": "ME*-M*X"}, "hybrid_override_pattern"),
+        ("nemotron-h", {"hybrid_override_pattern": "--"}, "hybrid_override_pattern"),
+        ("nemotron-h", {"n_group": 5}, "n_group is 5"),
+        ("nemotron-h", {"n_group": 6, "topk_group": 1}, "topk_group is 1"),
+        ("qwen3.5-text", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.5-text", {"linear_num_value_heads": 5}, "linear_num_value_heads is 5"),
+        ("qwen3.5-text", {"layer_types": ["sliding_attention"]}, "layer_types"),
         ("mamba", {"hidden_act": "relu"}, "hidden_act"),
         ("mamba2", {"n_groups": 3}, "n_groups is 3"),
         ("mamba-original", {"rms_norm": False}, "rms_norm"),

@@ -118,6 +118,7 @@ def test_it_is_checked_again_for_whatever_changes_the_kernels(machine, tmp_path)
         ("no-wait", "llama-exact", ["overlapping launches"]),
         ("skip-block:the state update", "mamba", ["the fused Mamba state update"]),
         ("ldmatrix", "mamba2", ["the tensor-core Mamba-2 scan"]),
+        ("skip-block:the chunked delta scan", "qwen3.5", ["the tensor-core delta scan"]),
         (
             "mma;graph",
             "llama-exact",
@@ -199,6 +200,8 @@ def test_ranks_do_alike_without_graphs_when_one_gpu_fails_them(machine, tmp_path
         ("the selective scan", "hybrid", "selective_scan"),  # In its third layer.
         ("the Mamba-2 scan", "hybrid", "ssd_scan"),
         ("the group norm", "mamba2", "group_norm"),
+        ("the delta scan", "qwen3.5", "delta_scan"),
+        ("the gate", "qwen3.5", "gate"),
     ],
 )
 def test_a_wrong_kernel_that_nothing_can_replace_stops_the_job(machine, kernel, model, op):
@@ -249,7 +252,7 @@ def test_doctor_checks_afresh_and_fails_on_what_a_job_would_leave_out(machine):
 def test_each_generation_of_gpu_passes_doctor_in_fp8_too(machine, sm, dtype):
     flags = ["--dtype", dtype, "--quantize", "fp8", "--kv-dtype", "fp8", *SMALL_STEPS]
     report = run("lockstep", "doctor", *flags, env=machine.env | {"LOCKSTEP_SIM_SM": sm}).stdout
-    assert report.count("whole steps") == 5  # One for each of the models that it checks.
+    assert report.count("whole steps") == 7  # One for each of the models that it checks.
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b"[]", b'{"passed": true}', b"\xff\xfe"])

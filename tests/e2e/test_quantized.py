@@ -12,12 +12,14 @@ from checkpoint_files import (
     convert,
     convert_arguments,
     copy_of,
+    edit_header,
     edit_json,
-    join_safetensors,
+    edit_tensors,
     mean_error,
     refusal,
     requests_for,
     split_safetensors,
+    swap_halves,
 )
 from harness import CUDA, FIXTURES, error_of, generate, run
 
@@ -28,23 +30,6 @@ ROUNDED_INPUTS = 2**-4
 
 def quantized(name):
     return f"quantized/{name}"
-
-
-def edit_tensors(folder, pattern, change):
-    """Applies `change` to the bytes of each tensor whose name matches."""
-    header, data = split_safetensors(folder / "model.safetensors")
-    data = bytearray(data)
-    places = [slice(*entry["data_offsets"]) for name, entry in header.items() if re.search(pattern, name)]
-    assert places
-    for place in places:
-        data[place] = change(bytes(data[place]))
-    join_safetensors(folder / "model.safetensors", header, data)
-
-
-def edit_header(folder, change):
-    header, data = split_safetensors(folder / "model.safetensors")
-    change(header)
-    join_safetensors(folder / "model.safetensors", header, data)
 
 
 def with_scheme(tmp_path, name, change):
@@ -109,10 +94,6 @@ def test_stages_and_batches_change_no_bit(name):
     whole = generate(quantized(name), requests)
     assert generate(quantized(name), requests, "--pp", 2, ranks=2) == whole
     assert generate(quantized(name), requests, "--max-batch", 1, "--step-tokens", 3) == whole
-
-
-def swap_halves(data):
-    return bytes((byte << 4 | byte >> 4) & 255 for byte in data)
 
 
 def one_more(data):
@@ -219,7 +200,6 @@ def test_settings_that_quantize_nothing_are_no_obstacle(tmp_path):
         ("gptq", {"quant_method": "bitsandbytes"}, 'quant_method is "bitsandbytes"'),
         ("gptq", {"quant_method": None, "load_in_8bit": True}, "bitsandbytes"),
         ("gptq", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
-        ("gptq", {"quant_method": "mxfp4"}, "mxfp4"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"bits": 2}, "bits is 2"),
         ("gptq", {"group_size": 16}, "group_size is 16"),

@@ -80,8 +80,10 @@ class Reslicing : public testing::Test {
 
 TEST_F(Reslicing, FromNToMRanksGivesTheFilesOfConvertingForM) {
   for (const char* name :
-       {"gptj-ft", "codegen", "gpt2", "gpt-neox", "llama3-bin", "llama-head48", "falcon-mamba", "mamba2",
-        "mamba2-grouped", "phi3", "gemma3", "opt-post-norm", "falcon", "falcon-grouped"}) {
+       {"gptj-ft",      "codegen",       "gpt2",           "gpt-neox",          "llama3-bin",
+        "llama-head48", "falcon-mamba",  "mamba2",         "mamba2-grouped",    "phi3",
+        "gemma3",       "opt-post-norm", "falcon",         "falcon-grouped",    "mixtral",
+        "gpt-oss",      "jamba",         "granite-hybrid", "nemotron-h-latent", "qwen3.5-moe"}) {
     const StoredModel original = open_stored_model(fixture(name), {});
     for (int trial = 0; trial < 3; ++trial) {
       const int n = rank_count_for(original);
@@ -179,10 +181,11 @@ TEST(Shards, TheQuantizedSampleOfVersion1StillReads) {
 
 TEST(Presets, HaveThePublishedParameterCounts) {
   const std::pair<const char*, int64_t> published[] = {
-      {"gptj-6b", 6'050'882'784},    {"mamba-130m", 129'135'360},    {"mamba-1.4b", 1'372'178'432},
-      {"mamba-2.8b", 2'768'345'600}, {"mamba2-2.7b", 2'702'599'680}, {"llama2-7b", 6'738'415'616},
-      {"smollm2-135m", 134'515'008}, {"llama3-8b", 8'030'261'248},   {"qwen3-0.6b", 596'049'920},
-      {"gemma3-1b", 999'885'952}};
+      {"gptj-6b", 6'050'882'784},    {"mamba-130m", 129'135'360},       {"mamba-1.4b", 1'372'178'432},
+      {"mamba-2.8b", 2'768'345'600}, {"mamba2-2.7b", 2'702'599'680},    {"llama2-7b", 6'738'415'616},
+      {"smollm2-135m", 134'515'008}, {"llama3-8b", 8'030'261'248},      {"qwen3-0.6b", 596'049'920},
+      {"gemma3-1b", 999'885'952},    {"qwen3-30b-a3b", 30'532'122'624}, {"gpt-oss-20b", 20'914'757'184},
+      {"qwen3.5-0.8b", 752'393'024}};
   for (const auto& [name, parameters] : published)
     EXPECT_EQ(open_preset(name, 0)->info().parameters, parameters) << name;
   EXPECT_EQ(open_preset("gptj-6b", 27)->info().parameters, 6'050'882'784 - 201'355'264);
@@ -200,6 +203,10 @@ struct OpCounts final : Ops {
   void causal_conv(const Step&, const ConvArgs&) override {}
   void selective_scan(const Step&, const SelectiveScanArgs&) override {}
   void ssd_scan(const Step&, const SsdScanArgs&) override {}
+  void delta_scan(const Step&, const DeltaScanArgs&) override {}
+  void gate(const GateArgs&) override {}
+  void route(const RouteArgs&) override {}
+  void mix_experts(const MixExpertsArgs& args) override { all_reduces += args.reduce ? 1 : 0; }
   void group_norm(const GroupNormArgs& args) override {
     all_reduces += args.scope == GroupNormScope::AllRanks ? 1 : 0;
   }
@@ -215,8 +222,9 @@ TEST(Layers, UseFewProductsAndAllReduces) {
     const char* preset;
     int products;
     int all_reduces;
-  } layers[] = {{"gptj-6b", 2, 1},   {"llama2-7b", 4, 2},  {"qwen3-0.6b", 4, 2},
-                {"gemma3-1b", 4, 2}, {"mamba-130m", 3, 2}, {"mamba2-2.7b", 2, 1}};
+  } layers[] = {{"gptj-6b", 2, 1},       {"llama2-7b", 4, 2},   {"qwen3-0.6b", 4, 2},
+                {"gemma3-1b", 4, 2},     {"mamba-130m", 3, 2},  {"mamba2-2.7b", 2, 1},
+                {"qwen3-30b-a3b", 2, 2}, {"gpt-oss-20b", 2, 2}, {"qwen3.5-0.8b", 4, 2}};
   for (const auto& [preset, products, all_reduces] : layers) {
     Builder::Arenas measuring;
     const StoredQuantizations none;
@@ -226,6 +234,36 @@ TEST(Layers, UseFewProductsAndAllReduces) {
     model.forward(counts, {.rows = 1, .run_count = 1, .outputs = 1}, {});
     EXPECT_EQ(counts.products, products + 1) << preset;
     EXPECT_EQ(counts.all_reduces, all_reduces) << preset;
+  }
+}
+
+TEST(Layers, SumSharedAndRoutedExpertsOverRanksAtOnce) {
+  for (const char* name : {"qwen3.5-moe", "nemotron-h-latent"}) {
+    const Architecture architecture = open_stored_model(fixture(name), {}).architecture;
+    Builder::Arenas measuring;
+    Builder builder(nullptr, {.rank = 1, .ranks = 2}, architecture.quantized, measuring);
+    OpCounts counts;
+    Model(builder, architecture.spec).forward(counts, {.rows = 1, .run_count = 1, .outputs = 1}, {});
+    EXPECT_EQ(counts.all_reduces, 4) << name;  // Each has four blocks.
+  }
+}
+
+TEST(Experts, GiveEachRankItsSliceAndKeepMxfp4) {
+  const StoredModel model = open_stored_model(fixture("gpt-oss-mxfp4"), {});
+  for (const Quantization asked :
+       {Quantization::None, Quantization::Int8, Quantization::Int4, Quantization::Fp8}) {
+    std::vector<int64_t> weights_by_rank(4);
+    for (int rank = 0; rank < 4; ++rank) {
+      for (const Weight& weight : list_weights(model.architecture, {rank, 4, asked})) {
+        if (weight.role != MatrixRole::Expert) continue;
+        EXPECT_EQ(weight.shape.format, kMxfp4);
+        weights_by_rank[rank] += weight.shape.rows * weight.shape.cols;
+      }
+    }
+    // 2 layers of 4 experts with 3 matrices, 64 inputs wide. Their 160 columns make five blocks of 32.
+    constexpr int64_t kBlock = 2 * 4 * 3 * 64 * 32;
+    std::ranges::sort(weights_by_rank);
+    EXPECT_EQ(weights_by_rank, (std::vector{kBlock, kBlock, kBlock, 2 * kBlock}));
   }
 }
 

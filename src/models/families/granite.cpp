@@ -44,7 +44,9 @@ ModelSpec read_granite(const JsonObject& config) { return with_multipliers(read_
 
 // Granite with Mamba-2 in most layers, and perhaps with experts beside its MLP.
 ModelSpec read_granite_hybrid(const JsonObject& config) {
-  const bool rotates = config.text("position_embedding_type", "nope") == "rope";
+  const std::string positions = config.text("position_embedding_type", "nope");
+  if (positions != "nope" && positions != "rope") config.refuse("position_embedding_type", "nope or rope");
+  const bool rotates = positions == "rope";
   ModelSpec model = with_multipliers(
       rotates ? read_llama(config) : read_llama_without_rotary(config, "hidden_act"), config);
   if (!rotates) model.max_positions = config.size("max_position_embeddings", 2048);

@@ -69,8 +69,10 @@ __device__ __forceinline__ void finish_eight(const Epilogue& e, int64_t weight_r
     }
   } else {
     v = biased(col);
+    if (e.activation != Activation::None) {
 #pragma unroll
-    for (int i = 0; i < kVector; ++i) v[i] = col + i >= e.activation_from ? activate(e, v[i]) : v[i];
+      for (int i = 0; i < kVector; ++i) v[i] = col + i >= e.activation_from ? activate(e, v[i]) : v[i];
+    }
   }
   store8(e.out, token, col, v);
 }

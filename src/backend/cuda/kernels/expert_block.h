@@ -36,6 +36,7 @@ __device__ __forceinline__ ExpertTile find_tile(const TiledPairs& t, int* pairs)
   const int expert = t.routing.choices[index].expert;
   if (slot < kSlots) pairs[slot] = kNoPair;
   __syncthreads();
+#pragma unroll 1
   for (int pair = thread_id(); pair < t.tile_count; pair += thread_count()) {
     const int row = pair / chosen;
     const bool padding = t.row_runs != nullptr && t.row_runs[row] == kPaddingRow;

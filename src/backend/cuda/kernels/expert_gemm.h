@@ -109,22 +109,25 @@ __device__ __forceinline__ int warp_first_row() { return warp_id() % kWarpsAcros
 // With kWhole the bounds are known to be the stage's own, and loads can be moved ahead of products.
 template <class T, bool kWhole>
 __device__ __forceinline__ void multiply_stage(const Stage& stage, int slots, int cols, Sums& sums) {
+  // Each load of 16 weight rows gives two operands b, which then serve all of the warp's slots.
+  const int b_row = warp_first_row() + lane_id() % 8 + lane_id() / 16 * 8;
+  const int b_col = lane_id() / 8 % 2 * 8;
 #pragma unroll
   for (int col = 0; col < kDepth; col += 16) {
     if (!kWhole && col >= cols) break;
     uint32_t b[kWarpRows / 16][4];
 #pragma unroll
-    for (int n = 0; n < kWarpRows / 16; ++n) stage.weights.load_a(b[n], warp_first_row() + n * 16, col);
+    for (int n = 0; n < kWarpRows / 16; ++n)
+      ptx::ldmatrix(b[n], &stage.weights.at[b_row + n * 16][b_col + col]);
 #pragma unroll
     for (int m = 0; m < kWarpSlotTiles; ++m) {
       const int slot = warp_first_slot() + m * kSlotStep;
       if (!kWhole && slot >= slots) break;
       uint32_t a[4];
       stage.inputs.load_a(a, slot, col);
-      // Registers 0 and 2 of an operand a are its first eight rows as an operand b, and 1 and 3 the others.
 #pragma unroll
       for (int n = 0; n < kWarpRows / 8; ++n)
-        ptx::mma<T>(sums[m][n], a, b[n / 2][n % 2], b[n / 2][n % 2 + 2]);
+        ptx::mma<T>(sums[m][n], a, b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
     }
   }
 }

@@ -40,6 +40,8 @@ std::vector<std::string> suspects_among(const std::vector<std::string>& used,
 double try_op(const TrialSetting& setting, const OpCall& call) {
   if (const auto* linear = std::get_if<LinearArgs>(&call)) return try_linear(setting, *linear);
   if (const auto* embed = std::get_if<EmbedArgs>(&call)) return try_embed(setting, *embed);
+  if (const auto* route = std::get_if<RouteArgs>(&call)) return try_route(setting, *route);
+  if (const auto* mix = std::get_if<MixExpertsArgs>(&call)) return try_mix_experts(setting, *mix);
   return try_sequence_op(setting, std::get<SequenceOpCall>(call));
 }
 
@@ -100,8 +102,9 @@ void Checker::check_together(Group& ranks) {
     double worst = 0;
     for (const OpCall& call : calls_) {
       const auto* linear = std::get_if<LinearArgs>(&call);
+      const auto* mix = std::get_if<MixExpertsArgs>(&call);
       const auto* norm = std::get_if<GroupNormArgs>(std::get_if<SequenceOpCall>(&call));
-      if ((linear != nullptr && linear->reduce) ||
+      if ((linear != nullptr && linear->reduce) || (mix != nullptr && mix->reduce) ||
           (norm != nullptr && norm->scope == GroupNormScope::AllRanks))
         worst = std::max(worst, try_op(setting, call));
     }

@@ -32,13 +32,15 @@ namespace {
 Levels random_levels(const QuantFormat& format, int64_t rows, int64_t cols, float bound,
                      RandomValues& random) {
   const bool fp8 = format.element == Quantization::Fp8;
-  const int64_t most = format.element == Quantization::Int4 ? 8 : 128;
+  const bool fp4 = format.element == Quantization::Fp4;
+  const int64_t most = fp4 ? 12 : format.element == Quantization::Int4 ? 8 : 128;
   Levels levels;
   levels.resize(rows, cols, format.groups(cols));
   for (int8_t& level : levels.levels) {
     // In fp8, the 32 values from 8 to 120, with either sign.
-    level = static_cast<int8_t>(fp8 ? 0x50 + random.below(32) + 0x80 * random.below(2)
-                                    : random.below(2 * most) - most);
+    level = static_cast<int8_t>(fp8   ? 0x50 + random.below(32) + 0x80 * random.below(2)
+                                : fp4 ? kFp4Levels.at(random.below(16))
+                                      : random.below(2 * most) - most);
   }
   const float step = bound / static_cast<float>(most);
   levels.scales = random.between(std::ssize(levels.scales), step / 4, step);

@@ -29,6 +29,7 @@ class StandIn {
   TrialSteps steps_;
   std::unique_ptr<Model> model_;
   Caches caches_;
+  std::byte* choice_bias_ = nullptr;  // Null without experts. See PinnedRouting.
 };
 
 }  // namespace lockstep

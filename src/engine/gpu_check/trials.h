@@ -17,6 +17,9 @@ struct TrialSetting {
 // Every size of step up to the call's, in powers of two and between them.
 double try_linear(const TrialSetting& setting, const LinearArgs& call);
 double try_embed(const TrialSetting& setting, const EmbedArgs& call);
+// Steps of sizes that triple, until each expert has several dozen rows.
+double try_route(const TrialSetting& setting, const RouteArgs& call);
+double try_mix_experts(const TrialSetting& setting, const MixExpertsArgs& call);
 // Through make_trial_steps().
 double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call);
 // Each kind of sample request and each filter, from this rank's share of workload.vocab.

@@ -6,31 +6,14 @@
 #include <set>
 
 #include "engine/gpu_check/comparison.h"
-#include "engine/gpu_check/operands.h"
-#include "engine/gpu_check/trial_steps.h"
+#include "engine/gpu_check/periods.h"
 #include "engine/gpu_check/trials.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int64_t kWeightPeriod = RepeatingWeights::kPeriod;
-constexpr int64_t kInputPeriod = 13;
-
 // FP8 operands are exact here, but tensor cores keep only 13 fraction bits while they add such products.
 constexpr double kFp8ProductTolerance = 0x1p-5;
-
-TrialStep prompt_step(int64_t rows) {
-  return {{.tokens = std::vector<int32_t>(rows), .runs = {{.length = static_cast<int32_t>(rows)}}}};
-}
-
-TrialStep replayable_step(int64_t rows) {
-  TrialStep step{{.tokens = std::vector<int32_t>(rows)}, true};
-  for (int32_t row = 0; row < rows; ++row) {
-    step.batch.runs.push_back({.first_row = row, .length = 1, .slot = row});
-    step.batch.output_rows.push_back(row);
-  }
-  return step;
-}
 
 // A tuning entry serves a power of two and the sizes below it, and cuBLASLt chooses its kernel by the size.
 std::vector<TrialStep> steps_of_each_size(int64_t most_rows, int64_t most_sequences) {
@@ -58,10 +41,7 @@ class LinearTrial {
                       : random_.between(kInputPeriod * call.in.cols, -2, 2)),
         bias_(random_.between(kWeightPeriod, -1, 1)) {
     if (call.weight.input_order == nullptr) return;
-    order_.resize(call.weight.shape.cols, -1);
-    std::iota(order_.begin(), order_.begin() + call.in.cols, 0);
-    for (int64_t col = std::ssize(order_) - 1; col > 0; --col)
-      std::swap(order_[col], order_[random_.below(col + 1)]);
+    order_ = random_order(call.in.cols, call.weight.shape.cols, random_);
     // Powers of two, so that the scaled inputs are exact in any dtype.
     input_scales_.resize(call.weight.input_scales != nullptr ? order_.size() : 0);
     for (float& scale : input_scales_) scale = random_.below(2) == 0 ? 0.5F : 1.0F;
@@ -127,38 +107,10 @@ class LinearTrial {
     return bias;
   }
 
-  Floats ordered_inputs() const {
-    if (order_.empty()) return inputs_;
-    Floats ordered;
-    for (int64_t row = 0; row < kInputPeriod; ++row) {
-      for (size_t col = 0; col < order_.size(); ++col) {
-        const float input = order_[col] < 0 ? 0 : inputs_[row * call_.in.cols + order_[col]];
-        ordered.push_back(input_scales_.empty() ? input : input * input_scales_[col]);
-      }
-    }
-    return ordered;
-  }
-
-  // One period of rows by one period of columns.
   Floats multiply_on_cpu(Activation activation, bool biased) const {
-    Backend& cpu = setting_.cpu;
-    const MatrixShape shape{kWeightPeriod, call_.weight.shape.cols};
-    const int64_t cols = is_gate(activation) ? kWeightPeriod / 2 : kWeightPeriod;
-    cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .samples = 1},
-                 .vocab = 1,
-                 .gemms = {shape}});
-    TrialMemory memory(cpu);
-    const LinearArgs args{
-        .in = memory.matrix_like({nullptr, DType::F32, kInputPeriod, shape.cols, shape.cols}),
-        .weight = memory.weights(weights_, shape),
-        .bias = biased && call_.bias != nullptr ? memory.floats(bias_) : nullptr,
-        .activation = activation,
-        .reduce = call_.reduce,
-        .out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective),
-        .cap = call_.cap};
-    memory.write(args.in, ordered_inputs());
-    cpu.executor().run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.ops().linear(args); });
-    return memory.read(args.out);
+    return multiply_period(setting_.cpu, in_order(inputs_, order_, input_scales_), weights_,
+                           biased && call_.bias != nullptr ? bias_ : Floats(),
+                           {.activation = activation, .reduce = call_.reduce, .cap = call_.cap});
   }
 
   // One period of whole rows.
@@ -206,6 +158,56 @@ class LinearTrial {
 };
 
 }  // namespace
+
+TrialStep prompt_step(int64_t rows) {
+  return {{.tokens = std::vector<int32_t>(rows), .runs = {{.length = static_cast<int32_t>(rows)}}}};
+}
+
+TrialStep replayable_step(int64_t rows) {
+  TrialStep step{{.tokens = std::vector<int32_t>(rows)}, true};
+  for (int32_t row = 0; row < rows; ++row) {
+    step.batch.runs.push_back({.first_row = row, .length = 1, .slot = row});
+    step.batch.output_rows.push_back(row);
+  }
+  return step;
+}
+
+std::vector<int32_t> random_order(int64_t inputs, int64_t cols, RandomValues& random) {
+  std::vector<int32_t> order(cols, -1);
+  std::iota(order.begin(), order.begin() + inputs, 0);
+  for (int64_t col = cols - 1; col > 0; --col) std::swap(order[col], order[random.below(col + 1)]);
+  return order;
+}
+
+Floats in_order(const Floats& inputs, const std::vector<int32_t>& order, const Floats& scales) {
+  if (order.empty()) return inputs;
+  const int64_t cols = std::ssize(inputs) / kInputPeriod;
+  Floats ordered;
+  for (int64_t row = 0; row < kInputPeriod; ++row) {
+    for (size_t col = 0; col < order.size(); ++col) {
+      const float input = order[col] < 0 ? 0 : inputs[row * cols + order[col]];
+      ordered.push_back(scales.empty() ? input : input * scales[col]);
+    }
+  }
+  return ordered;
+}
+
+Floats multiply_period(Backend& cpu, const Floats& inputs, const RepeatingWeights& weights,
+                       const Floats& bias, LinearArgs options) {
+  const MatrixShape shape{kWeightPeriod, weights.shape().cols};
+  const int64_t cols = is_gate(options.activation) ? kWeightPeriod / 2 : kWeightPeriod;
+  cpu.prepare({.limits = {.rows = kInputPeriod, .runs = 1, .outputs = 1, .samples = 1},
+               .vocab = 1,
+               .gemms = {shape}});
+  TrialMemory memory(cpu);
+  options.in = memory.matrix_like({nullptr, DType::F32, kInputPeriod, shape.cols, shape.cols});
+  options.weight = memory.weights(weights, shape);
+  options.bias = bias.empty() ? nullptr : memory.floats(bias);
+  options.out = memory.matrix_like({nullptr, DType::F32, kInputPeriod, cols, cols}, Memory::Collective);
+  memory.write(options.in, inputs);
+  cpu.executor().run(prompt_step(kInputPeriod).batch, false, [&](const Step&) { cpu.ops().linear(options); });
+  return memory.read(options.out);
+}
 
 double try_linear(const TrialSetting& setting, const LinearArgs& call) {
   return LinearTrial(setting, call).run();

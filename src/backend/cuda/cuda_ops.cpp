@@ -247,7 +247,7 @@ void CudaOps::route(const RouteArgs& args) {
 
 void CudaOps::mix_experts(const MixExpertsArgs& args) {
   executor_.enqueue("mix_experts", [&] {
-    experts_.mix(args);
+    experts_.mix(args, executor_.current_step().step);
     if (args.reduce) sum_over_ranks(context_.queue(), args.out);
   });
 }

@@ -16,7 +16,7 @@ class Experts {
 
   void route(const RouteArgs& args);
   // Leaves args.reduce to the caller. If the rows are those of `step`, its padding reads no expert.
-  void mix(const MixExpertsArgs& args, const Step& step = {});
+  void mix(const MixExpertsArgs& args, const Step& step);
 
  private:
   // Bytes of each scratch buffer. routing.h says what a pair is.

@@ -33,7 +33,10 @@ std::vector<std::string> conditions_of(World& world, RankLayout& ranks, Backend&
                               on_any_rank(ranks.tensor(), log::debugging())));
   // Tensors may be quantized in ways that the config does not show.
   std::string matrices;
-  for (const MatrixShape& shape : subject.source.needs(gpu, layout).workload.gemms)
+  Workload workload = subject.source.needs(gpu, layout).workload;
+  for (const MixtureShape& mixture : workload.mixtures)
+    workload.gemms.insert(workload.gemms.end(), {mixture.up, mixture.down});
+  for (const MatrixShape& shape : workload.gemms)
     matrices += fmt::format("{} {} {}\n", shape.rows, shape.cols, describe(shape.format));
   lines.push_back("matrices " + Checksum::of(matrices));
   const StepLimits& limits = layout.limits;

@@ -126,7 +126,10 @@ run_step() {
       check_fixtures gptj "${mpirun[@]}" -n 1 env NCCL_HOSTID=first @ : -n 1 env NCCL_HOSTID=second @
       ;;
     memcheck) sanitize memcheck '*_fp16-Ranks.*:Tuning.*:LargeOffsets.*:Steps.Give*' ;;
-    racecheck) sanitize racecheck '*HeadSize/*_fp16:*ScansChannels/*_fp16:*ScansHeads/*_fp16:*Rows/*_fp16:*Ties*' ;;
+    racecheck)
+      local scans='*ScansChannels/*_fp16:*ScansHeads/*_fp16:DeltaScan.*ChunkEdges/*_fp16'
+      sanitize racecheck "*HeadSize/*_fp16:$scans:*Rows/*_fp16:*OneExpert/*_fp16:*Ties*"
+      ;;
     debug-build)
       export LOCKSTEP_CUDA_PLUGIN=$root/lib/debug/liblockstep_cuda.so
       [[ -e $LOCKSTEP_CUDA_PLUGIN ]] || skip "the bundle has no Debug plug-in"

@@ -63,10 +63,10 @@ def test_version_1_int4_keeps_its_weights_when_converted_again(tmp_path, ranks):
     assert generate(tmp_path, requests) == generate("shards-v1-int4", requests)
 
 
-@pytest.mark.parametrize("fixture", ["awq-neox", "gptq-gptj"])
+@pytest.mark.parametrize("fixture", ["quantized/awq-neox", "quantized/gptq-gptj", "gpt-oss-mxfp4"])
 def test_version_2_samples_still_load(fixture):
-    requests = requests_for(f"quantized/{fixture}")
-    assert generate(f"shards-v2/{fixture}", requests) == generate(f"quantized/{fixture}", requests)
+    requests = requests_for(fixture)
+    assert generate(f"shards-v2/{fixture.removeprefix('quantized/')}", requests) == generate(fixture, requests)
 
 
 def test_newer_version_is_refused(tmp_path):

@@ -121,6 +121,9 @@ ASYNC_LOAD = r"LDGSTS\.\S*128"
         ("scan_heads_kernel", [WIDE_LOAD]),
         ("scan_deltas_kernel", [WIDE_LOAD]),
         ("delta_chunks_kernel", [WIDE_LOAD, ASYNC_LOAD, "LDSM", "HMMA"]),
+        ("logits_kernel", [WIDE_LOAD]),
+        ("streaming_kernel", [WIDE_LOAD, "HMMA"]),
+        ("tiled_product_kernel", [ASYNC_LOAD, "LDSM", "HMMA"]),
     ],
 )
 def test_hot_kernels_load_16_bytes_at_a_time_and_use_no_local_memory(kernels, name, instructions):

@@ -119,6 +119,7 @@ def test_it_is_checked_again_for_whatever_changes_the_kernels(machine, tmp_path)
         ("skip-block:the state update", "mamba", ["the fused Mamba state update"]),
         ("ldmatrix", "mamba2", ["the tensor-core Mamba-2 scan"]),
         ("skip-block:the chunked delta scan", "qwen3.5", ["the tensor-core delta scan"]),
+        ("skip-block:the experts' tiled product", "mixtral", ["the experts' tiled product"]),
         (
             "mma;graph",
             "llama-exact",
@@ -202,6 +203,8 @@ def test_ranks_do_alike_without_graphs_when_one_gpu_fails_them(machine, tmp_path
         ("the group norm", "mamba2", "group_norm"),
         ("the delta scan", "qwen3.5", "delta_scan"),
         ("the gate", "qwen3.5", "gate"),
+        ("the choice of experts", "mixtral", "route"),
+        ("the experts' GEMV", "mixtral", "mix_experts"),
     ],
 )
 def test_a_wrong_kernel_that_nothing_can_replace_stops_the_job(machine, kernel, model, op):

@@ -40,7 +40,7 @@ TEST_P(DeltaScan, HandlesLengthsAroundChunkEdges) {
 
 // A GPU gives a block fewer columns when there are few heads and runs.
 TEST_P(DeltaScan, HandlesAnyNumberOfPrompts) {
-  for (const int prompts : {1, 2, 22, 37}) {
+  for (const int prompts : {1, 2, 22, 37, 64}) {
     const Lengths lengths(prompts, 2);
     EXPECT_EQ(faults(target, delta_scan_problem(target, lengths, {1, 1, 8, 72}), {all_at_once(lengths)}), "")
         << prompts;

@@ -211,7 +211,12 @@ double try_sequence_op(const TrialSetting& setting, const SequenceOpCall& call) 
 
   const bool attends = std::holds_alternative<AttentionArgs>(call);
   // Three sequences are padded to four when they are replayed.
-  const TrialSteps steps = make_trial_steps(limits, attends, {0, workload.vocab}, 3, kTrialWindow);
+  TrialSteps steps = make_trial_steps(limits, attends, {0, workload.vocab}, 3, kTrialWindow);
+  // A GPU gives this scan wider blocks for many prompts, and reuses their buffers only after 128 tokens.
+  if (std::holds_alternative<DeltaScanArgs>(call)) {
+    const std::vector<TrialStep> prompts = make_prompt_steps(limits, {0, workload.vocab});
+    steps.steps.insert(steps.steps.begin(), prompts.begin(), prompts.end());
+  }
   OpCopy on_gpu(setting.gpu, call, limits, steps);
   OpCopy on_cpu(setting.cpu, call, limits, steps);
   Comparison comparison(std::max(tolerance_for(setting.gpu.info().dtype),

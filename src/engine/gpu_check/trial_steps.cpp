@@ -100,4 +100,11 @@ TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range toke
   return planner.finish();
 }
 
+std::vector<TrialStep> make_prompt_steps(const StepLimits& limits, Range tokens) {
+  Planner planner(limits, false, tokens, 0);
+  planner.add(Lengths(kManySequences, 2));
+  planner.add({kTrialPositions - 2});
+  return planner.finish().steps;
+}
+
 }  // namespace lockstep

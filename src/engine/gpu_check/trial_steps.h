@@ -32,4 +32,8 @@ struct TrialSteps {
 TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range tokens, int few,
                             int64_t short_length = 0);
 
+// Two steps that such a job lacks: many prompts at once, and one of the greatest length. They use its slots
+// and no pages.
+std::vector<TrialStep> make_prompt_steps(const StepLimits& limits, Range tokens);
+
 }  // namespace lockstep

@@ -170,7 +170,7 @@ __device__ __forceinline__ void finish_tile(const ExpertProduct& p, ExpertTile t
 }
 
 template <class T, Quantization kFormat, bool kGrouped>
-__global__ void __launch_bounds__(kThreads, 2) kernel(const ExpertProduct p) {
+__global__ void __launch_bounds__(kThreads, 2) tiled_product_kernel(const ExpertProduct p) {
   await_inputs();
   Shared& s = shared<Shared>();
   const ExpertTile tile = find_tile<kSlots>(p.tiled, s.pairs);

@@ -64,7 +64,7 @@ void launch_on_tensor_cores(const Queue& queue, const ExpertProduct& p) {
     return launch(queue, "the experts' tiled product",
                   expert_grid(p.tiled, ceil_div(p.weights.rows, expert_gemm::kRows), expert_gemm::kThreads,
                               sizeof(expert_gemm::Shared)),
-                  expert_gemm::kernel<T, kFormat, kGrouped>, p);
+                  expert_gemm::tiled_product_kernel<T, kFormat, kGrouped>, p);
   }
   const bool narrow = slots == kNarrowExpertSlots;
   const int64_t warps = gemv_warps(p.weights, kMaxWarps);

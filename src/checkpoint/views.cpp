@@ -15,11 +15,11 @@ Block shifted(Block block, Axis axis, int64_t by) {
   return block;
 }
 
-Tensor::Description resized(const Tensor& tensor, Axis axis, int64_t size) {
+Tensor::Description resized(const Tensor& tensor, Axis axis, int64_t size, const std::string& label = "") {
   Shape shape = axis == Axis::Rows ? tensor.shape() : Shape{tensor.rows(), 0};
   shape[axis == Axis::Rows ? 0 : 1] = size;
   // All rows of a quantized tensor have the same groups. A view that moves columns gives only values.
-  return {.origin = tensor.origin(),
+  return {.origin = label + tensor.origin(),
           .shape = shape,
           .dtype = tensor.dtype(),
           .quantization = axis == Axis::Rows ? tensor.quantization() : StoredQuantization{}};
@@ -27,8 +27,8 @@ Tensor::Description resized(const Tensor& tensor, Axis axis, int64_t size) {
 
 class Sliced final : public Tensor {
  public:
-  Sliced(const TensorPtr& whole, Axis axis, Range range)
-      : Tensor(resized(*whole, axis, range.size())), whole_(whole), axis_(axis), first_(range.begin) {}
+  Sliced(const TensorPtr& whole, Axis axis, Range range, const std::string& label)
+      : Tensor(resized(*whole, axis, range.size(), label)), whole_(whole), axis_(axis), first_(range.begin) {}
 
   void read(const Block& block, const Matrix& out) const override {
     whole_->read(shifted(block, axis_, first_), out);
@@ -136,8 +136,8 @@ class Edited final : public Tensor {
 
 }  // namespace
 
-TensorPtr sliced(const TensorPtr& tensor, Axis axis, Range range) {
-  return std::make_shared<Sliced>(tensor, axis, range);
+TensorPtr sliced(const TensorPtr& tensor, Axis axis, Range range, const std::string& label) {
+  return std::make_shared<Sliced>(tensor, axis, range, label);
 }
 
 TensorPtr transposed(const TensorPtr& tensor) { return std::make_shared<Transposed>(tensor); }

@@ -9,7 +9,8 @@ namespace lockstep {
 
 enum class Axis { Rows, Cols };
 
-TensorPtr sliced(const TensorPtr& tensor, Axis axis, Range range);
+// In messages, `label` comes before the whole tensor's origin.
+TensorPtr sliced(const TensorPtr& tensor, Axis axis, Range range, const std::string& label = "");
 TensorPtr transposed(const TensorPtr& tensor);
 // There is at least one part, and all agree on the other axis and on their quantization.
 TensorPtr joined(const std::vector<TensorPtr>& parts, Axis axis);

@@ -82,7 +82,8 @@ std::optional<Option> consider(const PlanQuestion& question, const StandIn& stan
   Option option{
       {.sizes = question.sizes, .residual_bytes_per_token = 2.0 * model.width, .window = model.window}};
   for (int stage = 0; stage < question.sizes.stages; ++stage) {
-    const MemoryPlan plan = fit_memory(question, 0, stage).value();
+    // Of shares that cannot be even, the last rank has a largest.
+    const MemoryPlan plan = fit_memory(question, question.sizes.tensor - 1, stage).value();
     option.costs.stages.push_back(costs_of(question, plan, stand_in));
     option.costs.limits = plan.scheduler.limits;
     option.costs.cache_tokens = stand_in.cache_factor * plan.shared_tokens();

@@ -66,7 +66,9 @@ def test_version_1_int4_keeps_its_weights_when_converted_again(tmp_path, ranks):
 @pytest.mark.parametrize("fixture", ["quantized/awq-neox", "quantized/gptq-gptj", "gpt-oss-mxfp4"])
 def test_version_2_samples_still_load(fixture):
     requests = requests_for(fixture)
-    assert generate(f"shards-v2/{fixture.removeprefix('quantized/')}", requests) == generate(fixture, requests)
+    assert generate(f"shards-v2/{fixture.removeprefix('quantized/')}", requests) == generate(
+        fixture, requests
+    )
 
 
 def test_newer_version_is_refused(tmp_path):

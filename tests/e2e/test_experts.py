@@ -263,12 +263,83 @@ def test_the_layout_that_transformers_holds_gives_the_same_bits(tmp_path, fixtur
 STACK = "model.layers.0.mlp.experts."
 
 
+def test_stacked_fp8_experts_may_have_scales_for_their_inputs(tmp_path):
+    fixture = "quantized/moe-fp8-block"
+    entries = entries_of(fixture)
+    # Its gates end in the middle of a block of scales, so they cannot be stacked as they are.
+    stack_experts(entries, "mlp", {"down_proj": ["down_proj"]})
+    entries[f"{STACK}down_proj_activation_scale"] = ("F32", [4], pack([0.5] * 4, "F32"))
+    model = copy_of(fixture, tmp_path)
+    save_entries(model, entries)
+    assert generate(model, requests_for(fixture)) == generate(fixture, requests_for(fixture))
+
+
+def test_a_wrapper_whose_names_repeat_language_model_gives_the_same_bits(tmp_path):
+    entries = {
+        name.replace("language_model.", 3 * "language_model.").replace("visual.", "language_model.visual."): e
+        for name, e in entries_of("qwen3.5").items()
+    }
+    assert any(name.startswith("model.language_model.visual.") for name in entries)
+    model = copy_of("qwen3.5", tmp_path)
+    save_entries(model, entries)
+    assert generate(model, requests_for("qwen3.5")) == generate("qwen3.5", requests_for("qwen3.5"))
+    assert "visual" not in run("lockstep", "generate", "--model", model, "--input", "-").stderr
+
+
+@pytest.mark.parametrize("absent", [{}, {"head_dim": None}])
+def test_nemotron_h_may_give_its_head_size_as_attention_head_dim(tmp_path, absent):
+    model = copy_of("nemotron-h", tmp_path)
+    config = json.loads((model / "config.json").read_text())
+    config["attention_head_dim"] = config.pop("head_dim")
+    (model / "config.json").write_text(json.dumps(config | absent))
+    assert_matches("nemotron-h", model=model)
+
+
+def write_adapter(folder, module, outputs, inputs):
+    """One of rank 1. Returns what it adds to the module's weight."""
+    draw = random.Random(0)
+    left, right = ([draw.uniform(-0.5, 0.5) for _ in range(count)] for count in (outputs, inputs))
+    folder.mkdir()
+    at = f"base_model.model.{module}"
+    write_tensors(folder, {f"{at}.lora_A.weight": [right], f"{at}.lora_B.weight": [[x] for x in left]})
+    (folder / "model.safetensors").replace(folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"r": 1, "lora_alpha": 1}')
+    return [[x * y for y in right] for x in left]
+
+
+@pytest.mark.parametrize(
+    ("fixture", "stored", "in_peft"),
+    [
+        ("nemotron-h", "backbone.layers.2.mixer.q_proj", "model.layers.2.mixer.q_proj"),
+        ("mixtral", "model.layers.0.block_sparse_moe.gate", "model.layers.0.mlp.gate"),
+        (MXFP4, "model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.q_proj"),
+    ],
+)
+def test_an_adapter_gives_the_scores_of_the_merged_weights(tmp_path, fixture, stored, in_peft):
+    entries = entries_of(fixture)
+    dtype, shape, content = entries[f"{stored}.weight"]
+    update = write_adapter(tmp_path / "adapter", in_peft, *shape)
+    rows = zip(unpack(content, dtype, shape), update, strict=True)
+    weight = [[a + b for a, b in zip(*pair, strict=True)] for pair in rows]
+    merged = copy_of(fixture, tmp_path / "merged")
+    save_entries(merged, entries | {f"{stored}.weight": ("F32", shape, pack(weight, "F32"))})
+    wanted = pytest.approx(prompt_scores(merged, fixture), abs=5e-4)
+    assert prompt_scores(fixture, fixture, "--lora", tmp_path / "adapter") == wanted
+    assert prompt_scores(fixture, fixture) != wanted
+
+
+def test_an_adapter_for_an_mxfp4_expert_is_refused(tmp_path):
+    write_adapter(tmp_path / "adapter", f"{STACK}0.down_proj", 64, 160)
+    assert "down_proj.weight, which is quantized" in refusal(FIXTURES / MXFP4, "--lora", tmp_path / "adapter")
+
+
 @pytest.mark.parametrize(
     ("fixture", "change", "reason"),
     [
         ("qwen3-moe-fused", lambda h: h[f"{STACK}down_proj"].update(shape=[6, 24, 32]), "expert 0 of"),
         ("qwen3-moe-fused", lambda h: h[f"{STACK}down_proj"].update(shape=[6, 768]), "a stack of matrices"),
         ("qwen3-moe-fused", lambda h: h[f"{STACK}gate_up_proj"].update(dtype="I16"), "I16"),
+        ("qwen3-moe-fused", lambda h: h[f"{STACK}gate_up_proj"].update(shape=[6, 32, 48]), "gate half of"),
         (
             "qwen3-moe",
             lambda h: h.update(spare=h.pop(f"{STACK}5.up_proj.weight")),
@@ -317,6 +388,12 @@ def test_a_plan_counts_all_experts_in_memory_and_the_chosen_ones_in_a_step():
     assert float(gigabytes) == pytest.approx(2 * 30.53, rel=0.01)
     # A token reads 3.35 billion weights, less 0.31 of the embedding, at the assumed 3,000 GB/s.
     assert int(decode) == pytest.approx(3000 / (2 * 3.04), rel=0.02)
+
+
+def test_a_plan_shows_the_rank_with_the_largest_share_of_the_experts():
+    report = run("lockstep", "doctor", "--preset", "gpt-oss-20b", "--gpus", 8, "--gpu-memory", "80G").stdout
+    # Of an expert's 90 chunks of columns, some ranks have 11 and some 12. The other weights split evenly.
+    assert float(re.search(r"--tp 8 .*? ([\d.]+) GB", report)[1]) > 10.75 * 12 / 90 + 3.6 / 8
 
 
 def test_a_tuned_job_resumes_to_the_same_bytes(tmp_path):

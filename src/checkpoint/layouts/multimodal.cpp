@@ -20,14 +20,15 @@ JsonObject text_config_of(const JsonObject& config) {
 }
 
 // Publishers' files have the first form of each name. transformers holds the second, and saves either.
-std::optional<std::string> text_name_of(const std::string& name) {
-  for (const std::string part : {"vision_tower.", "multi_modal_projector.", "visual.", "mtp."}) {
-    if (name.starts_with(part) || name.starts_with("model." + part)) return std::nullopt;
-  }
+std::optional<std::string> text_name_of(std::string name) {
+  const std::string model = "model.";
   const std::string text = "language_model.";
-  if (name.starts_with(text)) return name.substr(text.size());
-  const std::string held = "model." + text;
-  return name.starts_with(held) ? "model." + name.substr(held.size()) : name;
+  // Some releases saved Qwen3.5 with this part repeated, and with the vision tower under it.
+  while (name.starts_with(model + text)) name.erase(model.size(), text.size());
+  for (const std::string part : {"vision_tower.", "multi_modal_projector.", "visual.", "mtp."}) {
+    if (name.starts_with(part) || name.starts_with(model + part)) return std::nullopt;
+  }
+  return name.starts_with(text) ? name.substr(text.size()) : name;
 }
 
 }  // namespace lockstep

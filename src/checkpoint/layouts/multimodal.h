@@ -21,6 +21,6 @@ JsonObject text_config_of(const JsonObject& config);
 
 // A tensor's name in the text model, or nothing if it belongs to the rest of a wrapper, or to a head that
 // guesses further tokens.
-std::optional<std::string> text_name_of(const std::string& name);
+std::optional<std::string> text_name_of(std::string name);
 
 }  // namespace lockstep

@@ -30,18 +30,21 @@ constexpr Respelling kOfMatrices[] = {
     {"mixtral", ".down_proj.", ".w2."},
 };
 
+std::string respelled(std::string name, std::string_view model_type,
+                      std::span<const Respelling> respellings) {
+  for (const auto& [family, from, to] : respellings) {
+    const size_t at = name.find(from);
+    if (family == model_type && at != std::string::npos) name.replace(at, from.size(), to);
+  }
+  return name;
+}
+
 void respell(Checkpoint& checkpoint, std::span<const Respelling> respellings) {
   const std::string model_type = checkpoint.config.text("model_type", "");
-  TensorMap respelled;
-  for (const auto& [stored, tensor] : checkpoint.tensors) {
-    std::string name = stored;
-    for (const auto& [family, from, to] : respellings) {
-      const size_t at = name.find(from);
-      if (family == model_type && at != std::string::npos) name.replace(at, from.size(), to);
-    }
-    add_once(respelled, name, tensor);
-  }
-  checkpoint.tensors = std::move(respelled);
+  TensorMap renamed;
+  for (const auto& [name, tensor] : checkpoint.tensors)
+    add_once(renamed, respelled(name, model_type, respellings), tensor);
+  checkpoint.tensors = std::move(renamed);
 }
 
 // What a stack's name becomes after ".experts.<number>.", given what follows ".experts." in it:
@@ -50,12 +53,17 @@ std::string name_within_expert(std::string_view stack) {
   for (const std::string_view matrix : {"gate_up_proj", "up_proj", "down_proj"}) {
     if (!stack.starts_with(matrix)) continue;
     const std::string_view part = stack.substr(matrix.size());
-    return part == "_bias" ? fmt::format("{}.bias", matrix) : fmt::format("{}.weight{}", matrix, part);
+    if (part == "_bias" || part == "_activation_scale") return fmt::format("{}.{}", matrix, part.substr(1));
+    return fmt::format("{}.weight{}", matrix, part);
   }
   return "";
 }
 
 }  // namespace
+
+std::string publishers_name_of(const std::string& name, std::string_view model_type) {
+  return respelled(name, model_type, kOfStacks);
+}
 
 void unstack_experts(Checkpoint& checkpoint) {
   constexpr std::string_view kExperts = ".experts.";
@@ -99,8 +107,9 @@ void part_expert_matrices(Checkpoint& checkpoint) {
     tensor->expect_shape(tensor->shape());  // The views would hide its type.
     const std::string expert = name.substr(0, name.size() - kBoth.size());
     const int64_t half = tensor->rows() / 2;
-    add_once(parted, expert + "gate_proj.weight", sliced(tensor, Axis::Rows, {0, half}));
-    add_once(parted, expert + "up_proj.weight", sliced(tensor, Axis::Rows, {half, tensor->rows()}));
+    add_once(parted, expert + "gate_proj.weight", sliced(tensor, Axis::Rows, {0, half}, "the gate half of "));
+    add_once(parted, expert + "up_proj.weight",
+             sliced(tensor, Axis::Rows, {half, tensor->rows()}, "the up half of "));
   }
   checkpoint.tensors = std::move(parted);
   respell(checkpoint, kOfMatrices);

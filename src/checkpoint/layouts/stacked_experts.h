@@ -7,6 +7,9 @@
 
 namespace lockstep {
 
+// For a tensor that transformers names otherwise once it is loaded.
+std::string publishers_name_of(const std::string& name, std::string_view model_type);
+
 // Before quantized modules are translated, since their scales are stacked too.
 void unstack_experts(Checkpoint& checkpoint);
 // After that. It parts each gate from its `up`.

@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include "models/families/llama.h"
 #include "models/families/mamba_keys.h"
 
@@ -88,9 +90,10 @@ ExpertsSpec read_experts(const JsonObject& config, const std::string& at, int64_
 }
 
 AttentionSpec read_attention_layer(const JsonObject& stated, const std::string& at, int64_t width) {
-  // NVIDIA's own code reads attention_head_dim, which transformers does not.
-  const JsonObject config = stated.with_defaults(
-      fmt::format(R"({{"num_key_value_heads": 8, "head_dim": {}}})", stated.size("attention_head_dim", 128)));
+  // Some of NVIDIA's configs give the head size as attention_head_dim, which transformers does not read.
+  JsonObject config = stated.with_defaults(R"({"num_key_value_heads": 8, "head_dim": 128})");
+  if (!stated.has("head_dim") && stated.has("attention_head_dim"))
+    config = config.with("head_dim", stated.size("attention_head_dim"));
   AttentionSpec attention = read_attention(config, width);
   name_attention(attention, at, width, false);
   return attention;

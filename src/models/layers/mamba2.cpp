@@ -110,7 +110,7 @@ class Mamba2 final : public LayerBlock {
 
 BlockFacts Mamba2Spec::facts() const {
   return {fmt::format("mamba2 {} {} {} {} {}", channels, state_size, taps, heads, groups), CacheKind::Slots,
-          heads, "heads"};
+          heads, "Mamba-2 heads"};
 }
 
 std::unique_ptr<LayerBlock> Mamba2Spec::build(Builder& builder) const {

@@ -7,6 +7,7 @@
 #include "checkpoint/layouts/detect.h"
 #include "checkpoint/layouts/hugging_face.h"
 #include "checkpoint/layouts/multimodal.h"
+#include "checkpoint/layouts/stacked_experts.h"
 #include "checkpoint/views.h"
 #include "core/error.h"
 #include "core/file.h"
@@ -114,7 +115,8 @@ class AdapterReader {
 
   // Unset for a part of the model that Lockstep does not run, such as a vision tower.
   std::optional<std::string> name_in_model(const std::string& name) const {
-    return model_type_ == "gpt_neox" && name == "lm_head.weight" ? "embed_out.weight" : text_name_of(name);
+    if (model_type_ == "gpt_neox" && name == "lm_head.weight") return "embed_out.weight";
+    return text_name_of(publishers_name_of(name, model_type_));
   }
 
   void read_update(const std::string& module, bool of_embedding) {

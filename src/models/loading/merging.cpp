@@ -6,17 +6,24 @@
 #include "core/error.h"
 
 namespace lockstep {
+namespace {
+
+[[noreturn]] void refuse_quantized(const std::filesystem::path& adapter, const std::string& base,
+                                   const std::string& format) {
+  fail(
+      "the adapter {} cannot be merged into {}, which is quantized ({}). Name the unquantized model with "
+      "--model and the adapter with --lora; --quantize then shrinks the merged weights",
+      adapter.string(), base, format);
+}
+
+}  // namespace
 
 AdapterMerger::AdapterMerger(const std::filesystem::path& folder, Checkpoint& checkpoint,
                              const ModelSpec& spec, const TensorPtr& embedding)
     : adapter_(open_adapter(folder, checkpoint.config.text("model_type"))) {
-  if (checkpoint.quantization != "none") {
-    fail(
-        "the adapter {} cannot be merged into {}, which is quantized ({}). Name the unquantized model with "
-        "--model "
-        "and the adapter with --lora; --quantize then shrinks the merged weights",
-        folder.string(), checkpoint.folder.string(), checkpoint.quantization);
-  }
+  // gpt-oss is published only in MXFP4, which leaves all but its experts as they are.
+  if (checkpoint.quantization != "none" && checkpoint.quantization != "mxfp4")
+    refuse_quantized(folder, checkpoint.folder.string(), checkpoint.quantization);
   checkpoint.files.insert(checkpoint.files.end(), adapter_.files.begin(), adapter_.files.end());
   checkpoint.adapter_folder = folder;
   if (spec.tied_head) untie(checkpoint, spec, embedding);
@@ -53,6 +60,8 @@ TensorPtr AdapterMerger::replacement_of(const Source& source) {
 TensorPtr AdapterMerger::updated(const TensorPtr& matrix, const Source& source) {
   const auto found = adapter_.updates.find(source.tensor);
   if (found == adapter_.updates.end()) return matrix;
+  if (matrix->is_quantized())
+    refuse_quantized(adapter_.folder, source.tensor, describe(matrix->quantization().format));
   const auto& [left, right, factor] = found->second;
   const int64_t outputs = source.shape[source.transposed ? 1 : 0];
   if (left->rows() != outputs || right->cols() != source.cols()) {

@@ -4,7 +4,7 @@
 #include "backend/cpu/kernels/norm.h"
 
 // The gated delta rule. Each lane is one dimension of a head's values, stepped through its tokens in order,
-// so a sequence may be cut anywhere. The state is laid out as a scan's in mamba.h.
+// so a sequence may be cut anywhere. A head's state is [group of values stepped together, key_dim, value].
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
 // What all dimensions of a head share for one token. q and k are not yet normed.
@@ -35,7 +35,6 @@ template <int Vectors>
 void step_delta_values(const DeltaScanArgs& args, const DeltaToken* tokens, Range rows, int64_t head,
                        int64_t first, float* head_state) {
   const int64_t dim = args.key_dim;
-  const int64_t vector_stride = dim * kLanes;
   const int64_t count = Vectors == 1 ? args.value_dim - first : Vectors * kLanes;
   const int64_t column = head * args.value_dim + first;
   float* const state = head_state + first * dim;
@@ -44,7 +43,7 @@ void step_delta_values(const DeltaScanArgs& args, const DeltaToken* tokens, Rang
   for (int64_t n = 0; n < dim; ++n) {
     LOCKSTEP_UNROLL
     for (int v = 0; v < Vectors; ++v)
-      recalled[v] = mul_add(load(state + v * vector_stride + n * kLanes), splat(tokens[0].k[n]), recalled[v]);
+      recalled[v] = mul_add(load(state + (n * Vectors + v) * kLanes), splat(tokens[0].k[n]), recalled[v]);
   }
   for (int64_t index = 0; index < rows.size(); ++index) {
     const DeltaToken token = tokens[index];
@@ -52,7 +51,7 @@ void step_delta_values(const DeltaScanArgs& args, const DeltaToken* tokens, Rang
     const float* const values = floats(args.v, rows.begin + index) + column;
     const Floats decay = splat(token.decay);
     // The next state in memory is usually the next to be stepped.
-    const int64_t ahead = rows.size() == 1 ? Vectors * vector_stride * 4 : 0;
+    const int64_t ahead = rows.size() == 1 ? dim * Vectors * kLanes * 4 : 0;
     Floats correction[Vectors];
     Floats y[Vectors] = {};
     LOCKSTEP_UNROLL
@@ -66,10 +65,10 @@ void step_delta_values(const DeltaScanArgs& args, const DeltaToken* tokens, Rang
       const Floats k_n = splat(token.k[n]);
       const Floats q_n = splat(token.q[n]);
       const Floats next_k_n = splat(next_k[n]);
-      prefetch(state + n * Vectors * kLanes, ahead);
       LOCKSTEP_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        float* at = state + v * vector_stride + n * kLanes;
+        float* at = state + (n * Vectors + v) * kLanes;
+        prefetch(at, ahead);
         const Floats h = mul_add(decay, load(at), correction[v] * k_n);
         store(at, h);
         y[v] = mul_add(h, q_n, y[v]);
@@ -84,6 +83,8 @@ void step_delta_values(const DeltaScanArgs& args, const DeltaToken* tokens, Rang
 
 inline void delta_scan(const Run& run, const DeltaScanArgs& args, int64_t head) {
   constexpr int64_t kBlockTokens = 16;  // Their q and k stay in the first-level cache.
+  // Stepped together. Their state stays there too: 16 KB, with keys of 128 and the widest vectors.
+  constexpr int kVectors = 2;
   const int64_t bytes = state_bytes(args.key_dim, args.value_dim);
   float* const state = slot_of(args.state, run) + head * bytes / 4;
   if (run.position == 0) std::memset(state, 0, bytes);
@@ -93,8 +94,8 @@ inline void delta_scan(const Run& run, const DeltaScanArgs& args, int64_t head) 
     DeltaToken tokens[kBlockTokens] = {};
     for (int64_t i = 0; i < rows.size(); ++i) tokens[i] = delta_token(args, row + i, head);
     int64_t first = 0;
-    for (; first + kVectorGroup * kLanes <= args.value_dim; first += kVectorGroup * kLanes)
-      step_delta_values<kVectorGroup>(args, tokens, rows, head, first, state);
+    for (; first + kVectors * kLanes <= args.value_dim; first += kVectors * kLanes)
+      step_delta_values<kVectors>(args, tokens, rows, head, first, state);
     for (; first < args.value_dim; first += kLanes)
       step_delta_values<1>(args, tokens, rows, head, first, state);
   }

@@ -252,7 +252,7 @@ template <WeightFormat Format, int Rows>
   if constexpr (kQuantized) widen_header<Format>(quant, header, factors);
   for (int64_t left = pass.chunks; left > 0; --left) {
     for (int64_t line = 0; line < pass.prefetch_lines; ++line, ahead += kCacheLine)
-      prefetch(pass.weights, ahead);
+      prefetch_to_second_level(pass.weights, ahead);
     if constexpr (kQuantized) {
       if (left_in_group-- == 0) {
         header += header_bytes;

@@ -25,6 +25,11 @@ LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset_bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes));
 }
 
+// For a stream that runs far ahead of its use, which in the first-level cache would push out what is in use.
+LOCKSTEP_INLINE void prefetch_to_second_level(const void* base, int64_t offset_bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes), 0, 2);
+}
+
 LOCKSTEP_INLINE void prefetch_range(const void* from, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(from, offset);
 }

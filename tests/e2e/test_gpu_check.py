@@ -30,7 +30,8 @@ class Machine:
 
     def job(self, *flags, model="llama-exact", dtype="fp16", env=None, **options):
         arguments = ["--model", FIXTURES / model, "--device", "cuda", "--dtype", dtype, *SMALL_STEPS, *flags]
-        stdin = jsonl(requests_for(model))
+        # Longest first: a chunked scan leaves a one-token prompt alone, so skipping its block would not show.
+        stdin = jsonl(requests_for(model)[::-1])
         env = self.env | (env or {})
         return run(
             program_for(model), "generate", *arguments, "--input", "-", stdin=stdin, env=env, **options
@@ -58,7 +59,7 @@ def left_out(done):
 
 def is_right(done, model="llama-exact"):
     """By transformers' scores, for as long as the tokens are its own too. fp16 is that close."""
-    for result, case in zip(parse_jsonl(done.stdout), expected(model)["cases"], strict=True):
+    for result, case in zip(parse_jsonl(done.stdout), expected(model)["cases"][::-1], strict=True):
         if "error" in result:
             return False
         choice = result["choices"][0]

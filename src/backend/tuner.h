@@ -8,7 +8,8 @@ namespace lockstep {
 
 struct Ceilings {
   double read_bytes_per_s = 0;
-  double matmul_flops = 0;  // In the back end's dtype.
+  double matmul_flops = 0;        // In the back end's dtype.
+  double integer_matmul_ops = 0;  // With integer weights. 0 if the back end widens those to its dtype.
 };
 
 // Times a back end. It takes memory of its own, and needs neither Backend::join() nor prepare().

@@ -22,7 +22,7 @@ double median(std::vector<double> values) {
 std::vector<OpCost> per_token(const OpProfiler& profiler) {
   std::vector<OpCost> ops = profiler.costs();
   for (OpCost& op : ops) {
-    for (double* total : {&op.seconds, &op.bytes, &op.flops}) *total /= profiler.tokens();
+    for (double* total : {&op.seconds, &op.bytes, &op.flops, &op.integer_flops}) *total /= profiler.tokens();
   }
   return ops;
 }
@@ -90,7 +90,11 @@ double PhaseReport::share_of_floor(const Ceilings& ceilings) const {
 
 double PhaseReport::bytes_per_s() const { return sum_of(ops, &OpCost::bytes) * tokens_per_s; }
 
-double PhaseReport::flops() const { return sum_of(ops, &OpCost::flops) * tokens_per_s; }
+double PhaseReport::share_of_matmul_rate(const Ceilings& ceilings) const {
+  double seconds = 0;
+  for (const OpCost& op : ops) seconds += op.matmul_seconds(ceilings);
+  return seconds * tokens_per_s;
+}
 
 BenchmarkReport run_benchmark(World& world, Session& session, const BenchmarkShape& shape) {
   BenchmarkReport report;
@@ -131,7 +135,8 @@ BenchmarkReport run_benchmark(World& world, Session& session, const BenchmarkSha
   if (!session.backend().info().capabilities.own_memory) {
     const Ceilings after = session.backend().tuner().measure_ceilings();
     report.ceilings = {std::max(report.ceilings.read_bytes_per_s, after.read_bytes_per_s),
-                       std::max(report.ceilings.matmul_flops, after.matmul_flops)};
+                       std::max(report.ceilings.matmul_flops, after.matmul_flops),
+                       std::max(report.ceilings.integer_matmul_ops, after.integer_matmul_ops)};
   }
   return report;
 }

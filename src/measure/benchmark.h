@@ -26,7 +26,7 @@ struct PhaseReport {
   // The ops' roofline time divided by the phase's measured time: 1 means running at the hardware's limits.
   double share_of_floor(const Ceilings& ceilings) const;
   double bytes_per_s() const;
-  double flops() const;
+  double share_of_matmul_rate(const Ceilings& ceilings) const;
 };
 
 // Rates are medians over the repeats.

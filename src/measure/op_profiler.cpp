@@ -6,9 +6,23 @@
 #include <set>
 
 namespace lockstep {
+namespace {
+
+// Of one row's product with a weight, if that is held in integers.
+double integer_flops_of(const MatrixShape& shape) {
+  const bool integer = shape.format.is_quantized() && shape.format.element != Quantization::Fp8;
+  return integer ? 2.0 * shape.rows * shape.cols : 0;
+}
+
+}  // namespace
+
+double OpCost::matmul_seconds(const Ceilings& ceilings) const {
+  if (ceilings.integer_matmul_ops == 0) return flops / ceilings.matmul_flops;
+  return (flops - integer_flops) / ceilings.matmul_flops + integer_flops / ceilings.integer_matmul_ops;
+}
 
 double OpCost::floor_seconds(const Ceilings& ceilings) const {
-  return std::max(bytes / ceilings.read_bytes_per_s, flops / ceilings.matmul_flops);
+  return std::max(bytes / ceilings.read_bytes_per_s, matmul_seconds(ceilings));
 }
 
 Ops& OpProfiler::begin_step(const Batch& batch) {
@@ -17,8 +31,8 @@ Ops& OpProfiler::begin_step(const Batch& batch) {
   return *this;
 }
 
-void OpProfiler::measure(const std::string& name, double bytes, double flops,
-                         const std::function<void()>& op) {
+OpCost& OpProfiler::measure(const std::string& name, double bytes, double flops,
+                            const std::function<void()>& op) {
   backend_.executor().synchronize();
   const double start = now_seconds();
   op();
@@ -31,6 +45,7 @@ void OpProfiler::measure(const std::string& name, double bytes, double flops,
   cost->seconds += seconds;
   cost->bytes += bytes;
   cost->flops += flops;
+  return *cost;
 }
 
 // Leaves out the padding of a back end's packed layout, since reading that is avoidable work.
@@ -46,8 +61,9 @@ void OpProfiler::embed(const Step& step, const EmbedArgs& args) {
 
 void OpProfiler::linear(const LinearArgs& args) {
   const MatrixShape& shape = args.weight.shape;
-  measure(fmt::format("linear {} to {}", shape.cols, shape.rows), weight_bytes(shape),
-          2.0 * args.in.rows * shape.rows * shape.cols, [&] { backend_.ops().linear(args); });
+  OpCost& cost = measure(fmt::format("linear {} to {}", shape.cols, shape.rows), weight_bytes(shape),
+                         2.0 * args.in.rows * shape.rows * shape.cols, [&] { backend_.ops().linear(args); });
+  cost.integer_flops += args.in.rows * integer_flops_of(shape);
 }
 
 void OpProfiler::add_norm(const Step& step, const AddNormArgs& args) {
@@ -75,8 +91,10 @@ void OpProfiler::causal_conv(const Step& step, const ConvArgs& args) {
 void OpProfiler::selective_scan(const Step& step, const SelectiveScanArgs& args) {
   const MatrixShape& shape = args.dt_weight.shape;
   const double values = (1.0 + step.run_count) * args.x.cols * args.b.cols;
-  measure("selective_scan", values * sizeof(float) + weight_bytes(shape),
-          2.0 * step.rows * shape.rows * shape.cols, [&] { backend_.ops().selective_scan(step, args); });
+  OpCost& cost =
+      measure("selective_scan", values * sizeof(float) + weight_bytes(shape),
+              2.0 * step.rows * shape.rows * shape.cols, [&] { backend_.ops().selective_scan(step, args); });
+  cost.integer_flops += step.rows * integer_flops_of(shape);
 }
 
 void OpProfiler::ssd_scan(const Step& step, const SsdScanArgs& args) {
@@ -108,9 +126,11 @@ void OpProfiler::mix_experts(const MixExpertsArgs& args) {
   std::set<int32_t> used;
   for (const ExpertChoice& choice : choices) used.insert(choice.expert);
   const MixtureShape shape = args.shape();
-  measure("mix_experts", std::ssize(used) * (weight_bytes(shape.up) + weight_bytes(shape.down)),
-          2.0 * std::ssize(choices) * (shape.up.rows * shape.up.cols + shape.down.rows * shape.down.cols),
-          [&] { backend_.ops().mix_experts(args); });
+  OpCost& cost =
+      measure("mix_experts", std::ssize(used) * (weight_bytes(shape.up) + weight_bytes(shape.down)),
+              2.0 * std::ssize(choices) * (shape.up.rows * shape.up.cols + shape.down.rows * shape.down.cols),
+              [&] { backend_.ops().mix_experts(args); });
+  cost.integer_flops += std::ssize(choices) * (integer_flops_of(shape.up) + integer_flops_of(shape.down));
 }
 
 void OpProfiler::group_norm(const GroupNormArgs& args) {

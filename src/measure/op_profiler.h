@@ -14,7 +14,9 @@ struct OpCost {
   double seconds = 0;
   double bytes = 0;  // Of weights, KV cache and state. Activations are assumed to stay in on-chip caches.
   double flops = 0;  // Of matrix products.
+  double integer_flops = 0;  // Those of `flops` that have integer weights.
 
+  double matmul_seconds(const Ceilings& ceilings) const;
   // The roofline time: the longer of reading `bytes` and computing `flops` at the device's peak rates.
   double floor_seconds(const Ceilings& ceilings) const;
 };
@@ -46,7 +48,7 @@ class OpProfiler final : public StepProfiler, private Ops {
   void mix_experts(const MixExpertsArgs& args) override;
   void gather_rows(const Step& step, const GatherArgs& args) override;
 
-  void measure(const std::string& name, double bytes, double flops, const std::function<void()>& op);
+  OpCost& measure(const std::string& name, double bytes, double flops, const std::function<void()>& op);
   double weight_bytes(const MatrixShape& shape) const;
 
   Backend& backend_;

@@ -53,7 +53,8 @@ TEST_F(CpuPath, AndThreadCountKeyTheTuning) {
     for (const int threads : {1, 2})
       identities.insert(make_cpu_backend({.threads = threads}, path)->tuner().identity());
   }
-  EXPECT_EQ(identities.size(), 2 * cpu_paths().size());
+  // avx512-vnni takes the profiles of avx512.
+  EXPECT_EQ(identities.size(), 2 * (cpu_paths().size() - std::ranges::count(cpu_paths(), "avx512-vnni")));
 }
 
 TEST(CpuOptions, KeepStoredSixteenBitTypesAndGiveFp32ElevenBits) {
@@ -110,6 +111,25 @@ TEST(ThreadPool, RunsEachTaskOnceAndShowsTheCallerItsWrites) {
   }
 }
 
+TEST(ThreadPool, RunsMoreTasksThanOneRoundCanCount) {
+  cpu::ThreadPool pool(2);
+  std::vector<int> runs(200'000);
+  pool.for_each(std::ssize(runs), cpu::ThreadPool::kAlwaysShare, [&](int64_t task, int) { ++runs[task]; });
+  EXPECT_EQ(std::ranges::count(runs, 1), std::ssize(runs));
+}
+
+TEST(ThreadPool, FinishesTheShareOfAThreadThatIsHeldUp) {
+  cpu::ThreadPool pool(2);
+  for (const int64_t held_up : {0, 10}) {  // The first task of each share.
+    std::atomic<int> finished = 0;
+    pool.for_each(20, cpu::ThreadPool::kAlwaysShare, [&](int64_t task, int) {
+      while (task == held_up && finished < 19) std::this_thread::yield();
+      ++finished;
+    });
+    EXPECT_EQ(finished, 20);
+  }
+}
+
 TEST(ThreadPool, WakesSleepingWorkersAndGivesEachItsOwnNumber) {
   cpu::ThreadPool pool(3);
   usleep(5000);
@@ -159,6 +179,26 @@ TEST_P(CpuSchedule, ChangesNoBitOfAGemm) {
   }
 }
 
+// Each height has a kernel of its own, or shares a taller one's.
+TEST_P(CpuSchedule, ChangesNoBitOfAGemmWithTheHeightOfItsTile) {
+  for (const QuantFormat& format : {QuantFormat{},
+                                    {Quantization::Int8},
+                                    {Quantization::Int8, 64, DType::F32, true},
+                                    {Quantization::Int4},
+                                    {Quantization::Int4, 32, DType::F16, true},
+                                    kMxfp4,
+                                    kFp8ByRow}) {
+    for (int rows = 2; rows <= 13; ++rows) {
+      const Problem problem = linear_problem(target, {rows}, {35, 150, format});
+      Rig rig(target);
+      const Outcome expected = solve(rig, problem, {one_by_one({rows})});
+      ASSERT_EQ(expected.faults, "");
+      EXPECT_EQ(difference(solve(rig, problem, {all_at_once({rows})}), expected), "")
+          << describe(format) << ", " << rows << " rows";
+    }
+  }
+}
+
 // Large enough that each op is really shared out.
 TEST_P(CpuSchedule, ChangesNoBitOfAnyOpWithTheThreadCount) {
   const Lengths lengths = {45, 1, 18, 3};
@@ -195,13 +235,23 @@ TEST_P(CpuNonFinite, InputSpoilsItsOwnRowOfAGemmAndNoOther) {
   }
 }
 
-TEST_P(CpuNonFinite, KeyOrValueSpoilsLaterTokensAndNoEarlierOne) {
+// A bf16 cache may hold two tokens' values in one word, so the token is tried in either half.
+TEST_P(CpuNonFinite, KeyOrValueSpoilsOnlyTheTokensThatSeeIt) {
+  constexpr int kRows = 20;
   for (const int operand : {0, 1}) {
-    Problem problem = attention_problem(target, {9}, {1, 1, 16});
-    problem.operands[operand].before(6, 3) = NAN;
-    Rig rig(target);
-    const Values out = solve(rig, problem, {all_at_once({9})}).results.front();
-    for (int64_t row = 0; row < 9; ++row) EXPECT_EQ(std::isnan(out(row, 3)), row >= 6) << row;
+    for (const int64_t token : {6, 7}) {
+      for (const int64_t window : {kRows, 9, 10}) {
+        Problem problem =
+            attention_problem(target, {kRows}, {.heads = 1, .kv_heads = 1, .head_dim = 16, .window = window});
+        problem.operands[operand].before(token, 3) = NAN;
+        for (const auto& cuts : {all_at_once({kRows}), one_by_one({kRows})}) {
+          Rig rig(target);
+          const Values out = solve(rig, problem, {cuts}).results.front();
+          for (int64_t row = 0; row < kRows; ++row)
+            EXPECT_EQ(std::isnan(out(row, 3)), row >= token && row < token + window) << row;
+        }
+      }
+    }
   }
 }
 

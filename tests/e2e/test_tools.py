@@ -89,6 +89,16 @@ def test_bench_reports_rates_ceilings_and_floors():
     assert head["floor_seconds_per_token"] == pytest.approx(floor, rel=0.01)
 
 
+def test_bench_holds_integer_weights_to_the_integer_ceiling():
+    shape = ["--batch", 1, "--prompt-len", 32, "--gen-len", 2, "--repeats", 1, "--quantize", "int8"]
+    report = json.loads(run("lockstep", "bench", *model_on("cpu"), *shape, "--json").stdout)
+    flops = {op["op"]: op["flops_per_token"] for op in report["prefill_ops"]}
+    linear = sum(count for op, count in flops.items() if op.startswith("linear"))
+    seconds = linear / report["integer_matmul_ops"] + flops["attention"] / report["matmul_flops"]
+    share = seconds * report["prefill_tokens_per_s"]
+    assert report["prefill_share_of_matmul_rate"] == pytest.approx(share, rel=0.001)
+
+
 def test_bench_can_give_the_first_prompt_a_length_of_its_own():
     shape = ["--batch", 3, "--prompt-len", 2, "--first-prompt-len", 20, "--gen-len", 2, "--repeats", 1]
     report = json.loads(run("lockstep", "bench", *model_on("cpu"), *shape, "--json").stdout)

@@ -21,7 +21,7 @@ void add_phase(const std::string& name, const PhaseReport& phase, const Ceilings
   json[name + "_tokens_per_s"] = phase.tokens_per_s;
   json[name + "_share_of_floor"] = phase.share_of_floor(ceilings);
   json[name + "_share_of_read_bandwidth"] = phase.bytes_per_s() / ceilings.read_bytes_per_s;
-  json[name + "_share_of_matmul_rate"] = phase.flops() / ceilings.matmul_flops;
+  json[name + "_share_of_matmul_rate"] = phase.share_of_matmul_rate(ceilings);
   OrderedJson& ops = json[name + "_ops"] = OrderedJson::array();
   for (const OpCost& op : phase.ops) {
     ops.push_back({{"op", op.name},
@@ -46,6 +46,7 @@ std::string as_json(const BenchmarkReport& report, const BenchmarkShape& shape, 
                       {"output_tokens_per_s", report.output_tokens_per_s},
                       {"read_bytes_per_s", report.ceilings.read_bytes_per_s},
                       {"matmul_flops", report.ceilings.matmul_flops},
+                      {"integer_matmul_ops", report.ceilings.integer_matmul_ops},
                       {"weight_bytes", plan.needs.weight_bytes},
                       {"cache_bytes", plan.cache_bytes()},
                       {"scratch_bytes", plan.scratch_bytes()}};
@@ -59,7 +60,7 @@ std::string phase_text(const char* name, const PhaseReport& phase, const Ceiling
       "\n{}: {:.1f} tokens/s; {:.0f}% of its floor's speed, {:.0f}% of read bandwidth, {:.0f}% of the matmul "
       "rate\n",
       name, phase.tokens_per_s, 100 * phase.share_of_floor(ceilings),
-      100 * phase.bytes_per_s() / ceilings.read_bytes_per_s, 100 * phase.flops() / ceilings.matmul_flops);
+      100 * phase.bytes_per_s() / ceilings.read_bytes_per_s, 100 * phase.share_of_matmul_rate(ceilings));
   text += fmt::format("  {:<26}{:>12}{:>12}{:>12}\n", "op, timed alone", "us/token", "floor", "floor/time");
   for (const OpCost& op : phase.ops) {
     text += fmt::format("  {:<26}{:>12.2f}{:>12.2f}{:>11.0f}%\n", op.name, op.seconds * 1e6,
@@ -69,9 +70,11 @@ std::string phase_text(const char* name, const PhaseReport& phase, const Ceiling
 }
 
 std::string as_text(const BenchmarkReport& report) {
+  const double integer_ops = report.ceilings.integer_matmul_ops;
   return fmt::format(
-      "ceilings of one rank: {:.1f} GB/s read, {:.0f} GFLOP/s\n{}{}\nwhole job: {:.1f} output tokens/s\n",
+      "ceilings of one rank: {:.1f} GB/s read, {:.0f} GFLOP/s{}\n{}{}\nwhole job: {:.1f} output tokens/s\n",
       report.ceilings.read_bytes_per_s / 1e9, report.ceilings.matmul_flops / 1e9,
+      integer_ops > 0 ? fmt::format(", {:.0f} GOP/s in integers", integer_ops / 1e9) : "",
       phase_text("prefill", report.prefill, report.ceilings),
       phase_text("decode", report.decode, report.ceilings), report.output_tokens_per_s);
 }

@@ -1,6 +1,6 @@
 set(paths path_portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND paths path_avx2.cpp path_avx512.cpp path_avx512_bf16.cpp)
+  list(APPEND paths path_avx2.cpp path_avx512.cpp path_avx512_bf16.cpp path_avx512_vnni.cpp)
 endif()
 
 lockstep_library(cpu

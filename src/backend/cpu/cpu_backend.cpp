@@ -91,7 +91,8 @@ class CpuTuner final : public Tuner {
   explicit CpuTuner(Context& context) : context_(context) {}
 
   std::string identity() const override {
-    return fmt::format("{}/{}/{}-threads", processor_identity(), context_.kernels.name, context_.pool.size());
+    return fmt::format("{}/{}/{}-threads", processor_identity(), context_.kernels.tuning_name,
+                       context_.pool.size());
   }
   std::vector<GemmTiming> time_gemm(const GemmKey& key) override {
     return time_gemm_plans(context_.kernels, context_.pool, context_.info.dtype, key);

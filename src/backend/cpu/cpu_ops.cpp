@@ -82,19 +82,25 @@ void CpuOps::add_norm(const Step& step, const AddNormArgs& args) {
 }
 
 void CpuOps::attention(const Step& step, const AttentionArgs& args) {
-  // Many tasks for each head, since a row's cost grows with its position.
-  const int64_t parts = std::min(step.rows, ceil_div(8 * pool_.size(), args.kv_heads));
+  // Many tasks for each head, since a row's cost grows with its position; but each reads its sequences' keys
+  // anew, so a short run stays whole.
+  const int64_t query_tiles = step.rows * (args.heads / args.kv_heads) / kQueryTile;
+  const int64_t parts = std::min(
+      {step.rows, std::max(step.run_count, query_tiles / 4), ceil_div(8 * pool_.size(), args.kv_heads)});
   const int64_t tasks = args.kv_heads * parts;
-  pool_.for_each(tasks, step.rows * args.k.cols * 8, [&](int64_t task, int) {
+  const auto store = [&](int64_t task, int) {
     kernels_.store_keys_and_values(step, args, cache_type_, task / parts,
                                    split_evenly(step.rows, parts, task % parts));
-  });
+  };
+  // A task reads what the other parts of its head store.
+  if (parts > 1) pool_.for_each(tasks, step.rows * args.k.cols * 8, store);
   int64_t pairs = 0;
   for (const Run& run : std::span(step.runs, step.run_count)) {
     const int64_t middle = run.position + run.length / 2;
     pairs += run.length * (middle - first_visible(middle, args.window) + kPageTokens);
   }
   pool_.for_each(tasks, pairs * args.q.cols / 4, [&](int64_t task, int thread) {
+    if (parts == 1) store(task, thread);
     kernels_.attend(step, args, cache_type_, task / parts,
                     split_evenly(step.rows, parts, parts - 1 - task % parts), scratch_.floats(thread));
   });

@@ -49,7 +49,7 @@ int64_t sums_bytes(const Kernels& kernels, int64_t rows) {
 int64_t cut_into_tiles(const Kernels& kernels, const GemmPlan& plan, GemmJob& job) {
   const PanelLayout& layout = job.layout;
   const int64_t rows = job.args.in.rows;
-  const int64_t tallest = plan.short_tiles ? kernels.max_tile_rows * 2 / 3 : kernels.max_tile_rows;
+  const int64_t tallest = kernels.tallest_tile(layout.format) * (plan.short_tiles ? 2 : 3) / 3;
   job.tile_rows = kernels.tile_rows_for(ceil_div(rows, ceil_div(rows, tallest)));
   const int64_t tiles = ceil_div(rows, job.tile_rows);
   job.block_chunks =

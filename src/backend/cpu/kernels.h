@@ -56,12 +56,17 @@ struct QuantizedInputs {
   int8_t levels[kChunkCols];
   float scale;
   union {
-    float total;        // Of `levels`, which the weights' zero point multiplies.
-    int32_t fp4_start;  // What a lane's dot product starts from, to make up for kFp4Offset.
+    float total;    // For weights with zero points: the sum of `levels`, which those multiply.
+    int32_t start;  // For the others: what a lane's dot product starts from, to make up for level_offset().
   };
 };
 
 inline constexpr int kFp4Offset = 12;  // Added to fp4's levels, for a dot product that wants them unsigned.
+
+// What a dot product finds added to each integer weight.
+constexpr int level_offset(WeightFormat format, uint8_t int8_offset) {
+  return format == WeightFormat::Int8 ? int8_offset : format == WeightFormat::Int4 ? 8 : kFp4Offset;
+}
 
 // The bytes of one row's inputs to a chunk: quantized, bf16 for a bf16 dot product, or else fp32.
 constexpr int64_t staged_chunk_bytes(WeightFormat format, bool bf16_dot) {
@@ -81,13 +86,14 @@ struct GemmJob {
   int64_t prefetch_bytes = 0;  // How far past the block in use weights are fetched. 0 leaves it to hardware.
 };
 
-// A page holds, for each KV head, keys [dims][kPageTokens] and then values [kPageTokens][dims].
+// A page holds, for each KV head, keys [dims][kPageTokens] and then values [kPageTokens][dims]; but see
+// kInPairs.
 constexpr int64_t cache_dims(int64_t head_dim) { return round_up(head_dim, 16); }
 constexpr int64_t head_page_bytes(int64_t head_dim, DType type) {
   return 2 * kPageTokens * cache_dims(head_dim) * size_of(type);
 }
 
-inline constexpr int64_t kQueryTile = 4;
+inline constexpr int64_t kQueryTile = 6;
 inline constexpr int64_t kVectorPadding = 64;  // Floats that hold any path's widest group of vectors.
 
 constexpr int64_t attention_scratch_floats(int64_t head_dim, int64_t positions) {
@@ -107,12 +113,14 @@ struct Draw {
 
 struct Kernels {
   const char* name;
+  const char* tuning_name;  // Paths that differ only in their integer products share tuning profiles.
   int64_t panel_width;
   int64_t max_tile_rows;
+  int64_t max_integer_tile_rows;  // Divides max_tile_rows.
   bool bf16_dot;
   uint8_t int8_offset;
 
-  // The least tile height that there is a kernel for, and that holds `rows` (at most max_tile_rows).
+  // The least tile height that there is a kernel for, and that holds `rows` (at most tallest_tile()).
   int64_t (*tile_rows_for)(int64_t rows);
   void (*stage_inputs)(const GemmJob& job, Range rows);
   // `sums` has room for panel_width floats for each row of the tiles.
@@ -152,10 +160,15 @@ struct Kernels {
 
   // For ceilings. `bytes` is a multiple of 64 KiB. spin_multiplier() returns the operations that it did.
   void (*read_memory)(const std::byte* data, int64_t bytes, int streams, int64_t prefetch_bytes);
-  double (*spin_multiplier)(DType dtype, int64_t rounds);
+  double (*spin_multiplier)(WeightFormat format, int64_t rounds);
+
+  int64_t tallest_tile(WeightFormat format) const {
+    return is_integer(format) ? max_integer_tile_rows : max_tile_rows;
+  }
 };
 
 extern const Kernels kAvx512Bf16Kernels;
+extern const Kernels kAvx512VnniKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kAvx2Kernels;
 extern const Kernels kPortableKernels;

@@ -25,7 +25,7 @@ double seconds_for(const Work& work) {
 bool differs_from_default(const GemmPlan& plan, const Kernels& kernels, const PanelLayout& layout,
                           int64_t rows, int threads) {
   const GemmPlan& usual = gemm_plans().front();
-  const bool many_tiles = rows > kernels.max_tile_rows;
+  const bool many_tiles = rows > kernels.tallest_tile(layout.format);
   return ceil_div(rows, plan.block_rows) != ceil_div(rows, usual.block_rows) ||
          (many_tiles && ceil_div(layout.panel_bytes(), plan.block_bytes) !=
                             ceil_div(layout.panel_bytes(), usual.block_bytes)) ||
@@ -114,16 +114,16 @@ double read_bandwidth(const Kernels& kernels, ThreadPool& pool) {
 }
 
 // Multiply-adds on registers alone, which no GEMM can beat.
-double multiply_rate(const Kernels& kernels, ThreadPool& pool, DType dtype) {
+double multiply_rate(const Kernels& kernels, ThreadPool& pool, WeightFormat format) {
   constexpr int64_t kRounds = 200'000;
   const int64_t tasks = 32 * pool.size();
-  const double operations = kernels.spin_multiplier(dtype, kRounds) * static_cast<double>(tasks);
+  const double operations = kernels.spin_multiplier(format, kRounds) * static_cast<double>(tasks);
   double best = 0;
   const double deadline = now_seconds() + 0.25;
   do {
     const double seconds = seconds_for([&] {
       pool.for_each(tasks, ThreadPool::kAlwaysShare,
-                    [&](int64_t, int) { kernels.spin_multiplier(dtype, kRounds); });
+                    [&](int64_t, int) { kernels.spin_multiplier(format, kRounds); });
     });
     best = std::max(best, operations / seconds);
   } while (now_seconds() < deadline);
@@ -167,7 +167,9 @@ std::vector<GemmTiming> time_gemm_plans(const Kernels& kernels, ThreadPool& pool
 }
 
 Ceilings measure_ceilings(const Kernels& kernels, ThreadPool& pool, DType dtype) {
-  return {read_bandwidth(kernels, pool), multiply_rate(kernels, pool, dtype)};
+  return {read_bandwidth(kernels, pool),
+          multiply_rate(kernels, pool, panel_layout(kernels, dtype, {}).format),
+          multiply_rate(kernels, pool, WeightFormat::Int4)};
 }
 
 }  // namespace lockstep::cpu

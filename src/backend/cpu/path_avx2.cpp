@@ -10,6 +10,7 @@ LOCKSTEP_BEGIN_TARGET("avx2,fma,f16c")
 namespace lockstep::cpu::avx2 {
 
 constexpr int kMaxTileRows = 6;
+constexpr int kMaxIntegerTileRows = 6;
 constexpr int kVectorGroup = 2;
 constexpr bool kBf16Dot = false;
 constexpr uint8_t kInt8Offset = 0;
@@ -51,6 +52,7 @@ LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
 }
 
 Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
+void store_in_pairs(void* words, Halves v, int64_t half);
 
 LOCKSTEP_INLINE Ints add_halves(Ints sums) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1)));

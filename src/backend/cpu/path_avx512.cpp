@@ -8,13 +8,14 @@
 
 #define LOCKSTEP_PATH avx512
 #define LOCKSTEP_LANES 16
-LOCKSTEP_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl")
+LOCKSTEP_BEGIN_TARGET("avx2,fma,f16c,prfchw,avx512f,avx512bw,avx512dq,avx512vl")
 
 #include "backend/cpu/kernels/avx512.h"
 
-// For Xeons from Skylake to Ice Lake. The primitives are described in path_portable.cpp.
+// For Skylake Xeons. The primitives are described in path_portable.cpp.
 namespace lockstep::cpu::avx512 {
 
+constexpr int kMaxIntegerTileRows = 12;
 constexpr bool kBf16Dot = false;
 constexpr uint8_t kInt8Offset = 0;
 constexpr bool kShortInt4Sums = true;
@@ -22,6 +23,7 @@ constexpr bool kShortInt4Sums = true;
 using emulated::narrow_bf16;
 
 Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
+void store_in_pairs(void* words, Halves v, int64_t half);
 
 LOCKSTEP_INLINE Ints add_halves(Ints sums) {
   return as<Ints>(_mm512_madd_epi16(as<__m512i>(sums), _mm512_set1_epi16(1)));

@@ -9,7 +9,8 @@
 namespace lockstep::cpu::portable {
 
 constexpr int kMaxTileRows = 4;  // Of a GEMM tile, which is two vectors wide. Set by the register count.
-constexpr int kVectorGroup = 2;  // How many vectors attention and the scans work on at once.
+constexpr int kMaxIntegerTileRows = 4;  // Likewise, for integer weights. It may be half of that.
+constexpr int kVectorGroup = 2;         // How many vectors attention and the scans work on at once.
 constexpr bool kBf16Dot = false;
 constexpr uint8_t kInt8Offset = 0;
 // Whether dot_int4() keeps two 16-bit sums in each lane. A group's fit: each is at most 16 * 15 * 127.
@@ -76,8 +77,10 @@ LOCKSTEP_INLINE Words look_up_bytes(Words table, Words indices) {
 #endif
 }
 
-// Each lane adds the dot product of its two bf16 values. Defined only where kBf16Dot.
+// Each lane adds the dot product of its two bf16 values. This and the next are defined only where kBf16Dot.
 Floats dot_bf16(Floats sum, Ints weights, Ints inputs);
+// Writes v[i] to half 0 or 1 of word i. The other halves, which another thread may write, are not touched.
+void store_in_pairs(void* words, Halves v, int64_t half);
 
 // Each lane adds the dot product of its four bytes. Inputs are signed. Weights are signed plus kInt8Offset
 // for dot_int8(), and from 0 to 24 for dot_int4().

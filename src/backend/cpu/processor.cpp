@@ -28,9 +28,9 @@ std::vector<const Kernels*> usable_kernels() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
-    usable.push_back(&kAvx512Bf16Kernels);
-  }
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) usable.push_back(&kAvx512Bf16Kernels);
+  if (vnni) usable.push_back(&kAvx512VnniKernels);
   if (avx512) usable.push_back(&kAvx512Kernels);
   if (avx2) usable.push_back(&kAvx2Kernels);
 #endif

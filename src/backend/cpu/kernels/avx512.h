@@ -2,7 +2,7 @@
 
 #include "backend/cpu/kernels/vector.h"
 
-// The primitives that both AVX-512 paths have. They are described in path_portable.cpp.
+// The primitives that all AVX-512 paths have. They are described in path_portable.cpp.
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
 constexpr int kMaxTileRows = 12;

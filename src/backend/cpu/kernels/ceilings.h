@@ -23,9 +23,10 @@ inline void read_memory(const std::byte* data, int64_t bytes, int streams, int64
   consume(seen);
 }
 
+inline constexpr int kChains = kVectorGroup == 4 ? 16 : 12;  // Enough to hide the latency of two units.
+
 template <bool Bf16>
 double spin_on_registers(int64_t rounds) {
-  constexpr int kChains = kVectorGroup == 4 ? 16 : 12;  // Enough to hide the latency of two units.
   volatile float seed = 0x1.2345p-10F;
   Floats sums[kChains];
   LOCKSTEP_UNROLL
@@ -47,8 +48,25 @@ double spin_on_registers(int64_t rounds) {
   return static_cast<double>(rounds * kChains * kLanes * (Bf16 ? 4 : 2));
 }
 
-inline double spin_multiplier(DType dtype, int64_t rounds) {
-  if (dtype == DType::BF16) return spin_on_registers<kBf16Dot>(rounds);
+// With the product of 4-bit weights, which no path is slower at than that of 8-bit ones.
+inline double spin_on_bytes(int64_t rounds) {
+  volatile int32_t zero = 0;  // So that no sum overflows.
+  Ints sums[kChains];
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kChains; ++i) sums[i] = zero + Ints{};
+  const Ints inputs = zero + Ints{};
+  for (int64_t round = 0; round < rounds; ++round) {
+    LOCKSTEP_UNROLL
+    for (int i = 0; i < kChains; ++i) sums[i] = dot_int4(sums[i], sums[i], inputs);
+  }
+  LOCKSTEP_UNROLL
+  for (int i = 0; i < kChains; ++i) consume(as<Words>(sums[i]));
+  return static_cast<double>(rounds * kChains * kLanes * 8);
+}
+
+inline double spin_multiplier(WeightFormat format, int64_t rounds) {
+  if (is_integer(format)) return spin_on_bytes(rounds);
+  if (format == WeightFormat::BF16) return spin_on_registers<kBf16Dot>(rounds);
   return spin_on_registers<false>(rounds);
 }
 

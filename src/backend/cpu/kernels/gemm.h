@@ -1,28 +1,34 @@
 #pragma once
 
+#include "backend/cpu/kernels/gemm_float_tile.h"
 #include "backend/cpu/kernels/gemm_inputs.h"
-#include "backend/cpu/kernels/gemm_tile.h"
+#include "backend/cpu/kernels/gemm_integer_tile.h"
 
 // Runs tiles over a panel, and finishes their sums. Tiles, blocks and threads only decide when an output's
 // terms are added, so they cannot change a bit of it.
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
-inline constexpr int kMiddleTileRows = std::min(8, kMaxTileRows);
+// There is a kernel for each height up to this, and for every fourth above it.
+inline constexpr int kEveryHeightUpTo = 6;
 
-inline int64_t tile_rows_for(int64_t rows) {
-  if (rows <= 2) return rows;
-  if (rows <= 4) return 4;
-  return rows <= kMiddleTileRows ? kMiddleTileRows : kMaxTileRows;
-}
+constexpr int64_t tile_rows_for(int64_t rows) { return rows <= kEveryHeightUpTo ? rows : round_up(rows, 4); }
 
-// A tile's rows past `rows` are computed from stale inputs and ignored.
-template <WeightFormat Format>
-void multiply_rows(const TilePass& pass, int64_t rows) {
-  if (rows == 1) return multiply_tile<Format, 1>(pass);
-  if (rows == 2) return multiply_tile<Format, 2>(pass);
-  if (rows <= 4) return multiply_tile<Format, 4>(pass);
-  if (rows <= kMiddleTileRows) return multiply_tile<Format, kMiddleTileRows>(pass);
-  multiply_tile<Format, kMaxTileRows>(pass);
+// Runs the shortest kernel that holds `rows`. Its rows past those are computed from stale inputs and ignored.
+template <WeightFormat Format, int Rows = 1>
+LOCKSTEP_INLINE void multiply_rows(const TilePass& pass, int64_t rows) {
+  if constexpr (Rows < (is_integer(Format) ? kMaxIntegerTileRows : kMaxTileRows)) {
+    if (rows > Rows) return multiply_rows<Format, tile_rows_for(Rows + 1)>(pass, rows);
+  }
+  if constexpr (is_integer(Format)) {
+    if constexpr (Format != WeightFormat::Fp4) {
+      if (pass.layout->quant.zero_points) return multiply_integer_tile<Format, true, Rows>(pass);
+    }
+    multiply_integer_tile<Format, false, Rows>(pass);
+  } else if constexpr (Format == WeightFormat::Fp8) {
+    multiply_fp8_tile<Rows>(pass);
+  } else {
+    multiply_float_tile<Format, Rows>(pass);
+  }
 }
 
 LOCKSTEP_INLINE Floats activate(Floats x, Activation activation, float cap) {
@@ -94,7 +100,7 @@ LOCKSTEP_INLINE void prefetch_outputs(const LinearArgs& args, int64_t first_col,
   const int64_t columns_per_output = is_gate(args.activation) ? 2 : 1;
   for (int64_t col = 0; col < kPanelWidth; col += columns_per_output * kCacheLine / 4) {
     const float* out = floats(args.out, 0) + ((first_col + col) >> (columns_per_output - 1));
-    for (int64_t row = rows.begin; row < rows.end; ++row) prefetch(out, row * args.out.stride * 4);
+    for (int64_t row = rows.begin; row < rows.end; ++row) prefetch_to_write(out, row * args.out.stride * 4);
   }
 }
 

@@ -25,6 +25,11 @@ LOCKSTEP_INLINE void prefetch(const void* base, int64_t offset_bytes = 0) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes));
 }
 
+// Takes the line from the other cores' caches too, so that a store to it need not wait.
+LOCKSTEP_INLINE void prefetch_to_write(const void* base, int64_t offset_bytes = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes), 1);
+}
+
 // For a stream that runs far ahead of its use, which in the first-level cache would push out what is in use.
 LOCKSTEP_INLINE void prefetch_to_second_level(const void* base, int64_t offset_bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(base) + offset_bytes), 0, 2);
@@ -32,6 +37,10 @@ LOCKSTEP_INLINE void prefetch_to_second_level(const void* base, int64_t offset_b
 
 LOCKSTEP_INLINE void prefetch_range(const void* from, int64_t bytes) {
   for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch(from, offset);
+}
+
+LOCKSTEP_INLINE void prefetch_range_to_write(const void* from, int64_t bytes) {
+  for (int64_t offset = 0; offset < bytes; offset += kCacheLine) prefetch_to_write(from, offset);
 }
 
 // Coefficients from the constant term up.

@@ -44,15 +44,20 @@ inline void add_norm(const Step& step, const AddNormArgs& shared_args, Range row
   for (int64_t row = rows.begin; row < rows.end; ++row) {
     const float* delta = floats(args.delta, row);
     float* residual = floats(args.residual, row);
+    float* out = floats(args.out, row);
     const float* position =
         args.position_table == nullptr ? nullptr : args.position_table + position_of(step, row) * cols;
     const float factor =
         args.deferred_width > 0
             ? 1 / std::sqrt(delta[cols] / static_cast<float>(args.deferred_width) + args.epsilon)
             : 1;
+    const int64_t ahead = row + 1 < rows.end ? 1 : 0;  // The next row is often in another core's cache.
     Floats sum = {};
     Floats squares = {};
     for (int64_t i = 0; i < cols; i += kLanes) {
+      prefetch(delta + i, ahead * args.delta.stride * 4);
+      prefetch_to_write(residual + i, ahead * args.residual.stride * 4);
+      prefetch_to_write(out + i);
       Floats x = load_up_to(delta + i, cols - i) * factor;
       if (args.bias != nullptr) x += load_up_to(args.bias + i, cols - i);
       x *= args.multiplier;
@@ -62,7 +67,6 @@ inline void add_norm(const Step& step, const AddNormArgs& shared_args, Range row
       sum += x;
       squares += x * x;
     }
-    float* out = floats(args.out, row);
     if (args.weight == nullptr) {
       std::memcpy(out, residual, cols * sizeof(float));
       continue;

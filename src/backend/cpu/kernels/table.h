@@ -11,10 +11,12 @@
 
 namespace lockstep::cpu::LOCKSTEP_PATH {
 
-consteval Kernels kernel_table(const char* name) {
+consteval Kernels kernel_table(const char* name, const char* tuning_name = nullptr) {
   return {.name = name,
+          .tuning_name = tuning_name != nullptr ? tuning_name : name,
           .panel_width = kPanelWidth,
           .max_tile_rows = kMaxTileRows,
+          .max_integer_tile_rows = kMaxIntegerTileRows,
           .bf16_dot = kBf16Dot,
           .int8_offset = kInt8Offset,
           .tile_rows_for = tile_rows_for,

@@ -7,6 +7,9 @@ namespace lockstep::cpu {
 namespace {
 
 constexpr int64_t kMaxBlockRows = 512;
+// With this many rows for each thread, it pays for each to read all the weights and keep to its own rows,
+// which then stay in its cache from one op to the next.
+constexpr int64_t kRowsWorthOwning = 96;
 constexpr int64_t kTaskBytes = 32 << 10;
 
 constexpr std::array kPlans = {
@@ -79,7 +82,11 @@ int64_t Gemm::workspace_bytes(const Kernels& kernels, int threads, DType dtype,
   return staged_bytes(kernels, dtype, shapes, max_rows) + threads * sums_bytes(kernels, max_rows);
 }
 
-void Gemm::run(const LinearArgs& args, const GemmPlan& plan, bool softplus) {
+void Gemm::run(const LinearArgs& args, GemmPlan plan, bool softplus) {
+  if (!plan.one_thread && std::min(args.in.rows, kMaxBlockRows) >= kRowsWorthOwning * pool_.size()) {
+    plan.row_parts = std::max<int64_t>(plan.row_parts, pool_.size());
+    plan.block_rows = std::min(plan.block_rows * pool_.size(), kMaxBlockRows);
+  }
   GemmJob job = {.args = args,
                  .softplus = softplus,
                  .layout = panel_layout(kernels_, dtype_, args.weight.shape),

@@ -45,7 +45,7 @@ class Gemm {
   void begin_step() { calls_ = 0; }
 
   // Leaves args.reduce to the caller.
-  void run(const LinearArgs& args, const GemmPlan& plan, bool softplus = false);
+  void run(const LinearArgs& args, GemmPlan plan, bool softplus = false);
 
  private:
   struct Use {

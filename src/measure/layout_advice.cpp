@@ -55,7 +55,7 @@ StageCosts costs_of(const PlanQuestion& question, const MemoryPlan& plan, const 
     costs.sums += layer.mixer && layer.feed_forward && !layer.parallel ? 2 : 1;
     if (const auto* attention = layer.find_attention()) {
       (attention->window > 0 ? costs.windowed : costs.full).flops_per_pair +=
-          4.0 * attention->q_width() / layout.ranks;
+          4.0 * attention->heads_of(layout.rank, layout.ranks).size() * attention->head_dim;
     }
   }
   for (const MatrixShape& shape : plan.needs.layer_gemms) {

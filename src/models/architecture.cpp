@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 bool can_split_block(const BlockFacts& block, int ranks) {
-  return block.needs_equal_shares ? block.split_count % ranks == 0 : block.split_count >= ranks;
+  return block.split_count % ranks == 0 || ranks <= block.most_unequal_shares;
 }
 
 }  // namespace

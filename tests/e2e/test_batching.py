@@ -257,4 +257,5 @@ def test_a_model_that_cannot_fit_says_what_would():
     )
     # 6.05 billion parameters take 24.2 GB in fp32, 12.1 in 16 bits, 6.4 in int8 and 4.2 in int4.
     assert re.search(r"weights 24\.2\d GB", message)
-    assert "What would fit: 8 ranks with this much memory each (mpirun -n 8); --quantize int4\n" in message
+    # Attention is 7.5 GB of that, in 16 heads. One of 5 ranks has 4 heads and 5.2 GB; one of 6 has 3 and 4.2.
+    assert "What would fit: 6 ranks with this much memory each (mpirun -n 6); --quantize int4\n" in message

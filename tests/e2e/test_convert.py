@@ -222,7 +222,7 @@ def test_two_conversions_cannot_share_a_target(tmp_path):
 
 
 def test_impossible_requests_write_nothing(tmp_path):
-    assert "Rank counts that work: 1, 2, 4" in error_of(*convert_arguments("gptj", tmp_path / "out", 3))
+    assert "Rank counts that work: 1, 2, 3, 4" in error_of(*convert_arguments("gptj", tmp_path / "out", 5))
     assert "fp8" in error_of(*convert_arguments("gptj", tmp_path / "out"), "--quantize", "fp8", status=2)
     assert not (tmp_path / "out").exists()
 

@@ -59,6 +59,45 @@ def test_rank_count_need_not_be_a_power_of_two(fixture, ranks):
     assert_matches(fixture, ranks=ranks)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("fixture", "ranks"), [("gptj", 3), ("gpt2", 3), ("bloom", 5)])
+def test_rank_count_need_not_divide_the_heads(fixture, ranks, device):
+    assert_matches(fixture, ranks=ranks, device=device)
+
+
+def llama_with_15_heads(folder):
+    """llama3, with a fifth query head on each of its 3 KV heads. The output projection ignores it."""
+    model, tensors = copy_of("llama3", folder), read_tensors("llama3")
+    for name, tensor in tensors.items():
+        if "q_proj" in name:
+            tensors[name] = [row for group in cut(tensor, 3) for row in group[:8] + group]
+        elif name.endswith("o_proj.weight"):
+            tensors[name] = [[x for group in cut(row, 3) for x in [0.0] * 8 + group] for row in tensor]
+    write_tensors(model, tensors)
+    edit_json(model / "config.json", num_attention_heads=15)
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_ranks_may_hold_unequal_numbers_of_kv_heads(tmp_path, device):
+    model = llama_with_15_heads(tmp_path)
+    assert_matches("llama3", model=model, ranks=2, device=device)
+    assert_matches("llama3", "--pp", 2, "--step-tokens", 24, model=model, ranks=4, device=device)
+    assert "Rank counts that work: 1, 2, 3, 5, 15" in refusal(model, ranks=4)
+
+
+def test_unequal_shares_give_the_same_bits_in_any_batch(tmp_path):
+    model, requests = llama_with_15_heads(tmp_path), requests_for("llama3")
+    alone = generate(model, requests, "--max-batch", 1, "--step-tokens", 3, ranks=2)
+    assert alone == generate(model, requests, ranks=2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_shards_of_unequal_heads_run_on_any_rank_count(tmp_path, ranks):
+    shards = convert(llama_with_15_heads(tmp_path), tmp_path / "shards", 2)
+    assert_matches("llama3", model=shards, ranks=ranks)
+
+
 @pytest.mark.parametrize(
     ("fixture", "stages", "ranks"),
     [("gptj-deep", 5, 5), ("gpt2", 2, 2), ("llama3", 2, 4), ("mamba2", 2, 4), ("hybrid", 2, 2)],

@@ -70,12 +70,19 @@ void AttentionSpec::split_by_kv_head(const Affine& qkv) {
 }
 
 // With one KV head, every rank has a copy of it, whatever its share of the queries. So Falcon-7B's 71 heads
-// can be split.
+// can be split. With more, unequal shares are made of whole KV heads: SmolLM2's 15 heads on 5 go 6 and 9.
+// Shares of 7 and 8 would each need a copy of a KV head for every query head (see AttentionShare).
+Range AttentionSpec::heads_of(int rank, int ranks) const {
+  if (heads % ranks == 0 || kv_heads == 1) return split_evenly(heads, ranks, rank);
+  const Range groups = split_evenly(kv_heads, ranks, rank);
+  return {groups.begin * (heads / kv_heads), groups.end * (heads / kv_heads)};
+}
+
 BlockFacts AttentionSpec::facts() const {
   return {fmt::format("attention {} {} {} {} {} {} {} {} {} {} {} {}", heads, kv_heads, head_dim,
                       rotary.dims(), static_cast<int>(rotary.pairs), q.bias.absent(), window, score_cap,
                       alibi.slopes.size(), q_norm.absent(), sinks.absent(), gate.weight.absent()),
-          cache(), heads, "attention heads", kv_heads > 1};
+          cache(), heads, "attention heads", kv_heads == 1 ? heads : kv_heads};
 }
 
 std::unique_ptr<LayerBlock> AttentionSpec::build(Builder& builder) const {
@@ -83,7 +90,7 @@ std::unique_ptr<LayerBlock> AttentionSpec::build(Builder& builder) const {
 }
 
 AttentionShare::AttentionShare(Builder& builder, const AttentionSpec& spec) {
-  const Range heads = builder.share(spec.heads);
+  const Range heads = spec.heads_of(builder.layout().rank, builder.ranks());
   q_ = {heads.begin * spec.head_dim, heads.end * spec.head_dim};
 
   // The op wants equally many query heads on each KV head, but a rank's heads may cut across the groups, as

@@ -34,6 +34,7 @@ struct AttentionSpec {
   int64_t kv_width() const { return kv_heads * head_dim; }
   int64_t qkv_width() const { return q_width() + 2 * kv_width(); }
   CacheKind cache() const { return window > 0 ? CacheKind::Window : CacheKind::Pages; }
+  Range heads_of(int rank, int ranks) const;  // Query heads. The last rank has a largest share.
   BlockFacts facts() const;
   std::unique_ptr<LayerBlock> build(Builder& builder) const;
 };

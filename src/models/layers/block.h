@@ -42,7 +42,8 @@ struct BlockFacts {
   // What ranks share out, such as 12 "attention heads". Each needs at least one.
   int64_t split_count = 0;
   const char* split_unit = "";
-  bool needs_equal_shares = true;
+  // A rank count that does not divide them works too, if it is at most this.
+  int64_t most_unequal_shares = 0;
 };
 
 // The row-parallel product that takes a block back to the model's width. Each rank holds some of its inputs,

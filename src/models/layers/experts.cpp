@@ -150,11 +150,11 @@ MlpSpec ExpertsSpec::expert(int64_t number) const {
 }
 
 BlockFacts ExpertsSpec::facts() const {
+  const int64_t narrowest = std::min(each.width, shared ? shared->width : each.width);
   return {fmt::format("experts {} {} {} {} {} {} {} {}", count, chosen, rule.by_sigmoid, rule.groups,
                       each.facts().kind, shared ? shared->facts().kind : "", shared_gate.absent(),
                       to_latent.weight.absent()),
-          std::nullopt, std::min(each.width, shared ? shared->width : each.width), "columns in an expert",
-          false};
+          std::nullopt, narrowest, "columns in an expert", narrowest};
 }
 
 std::unique_ptr<LayerBlock> ExpertsSpec::build(Builder& builder) const {

@@ -30,7 +30,7 @@ class Mlp final : public LayerBlock {
 
 BlockFacts MlpSpec::facts() const {
   return {fmt::format("mlp {} {} {}", width, static_cast<int>(activation), up.bias.absent()), std::nullopt,
-          width, "MLP columns", false};
+          width, "MLP columns", width};
 }
 
 std::unique_ptr<LayerBlock> MlpSpec::build(Builder& builder) const {

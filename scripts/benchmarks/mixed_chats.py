@@ -1,4 +1,4 @@
-"""The job of whole_job.py: four kinds of chat about each of 16 topics."""
+"""The job of whole_job.py: four kinds of chat about each of 16 topics. A model wrote the texts."""
 
 import random
 from typing import Any

@@ -25,7 +25,8 @@ PEER_PROGRAMS = {"llama.cpp": HERE / "llama_cpp_job.py", "openvino": HERE / "ope
 ENGINES = ["lockstep", "ranks", *PEER_PROGRAMS]  # "ranks" is Lockstep with a rank for each thread.
 LOCKSTEP_WIDTHS = {16: [], 8: ["--quantize", "int8"], 4: ["--quantize", "int4"]}
 JUDGED_CHATS = 16
-WORST_LOSS = 2  # In nats a token. The model's own greedy text scores under 1, and broken text over 4.
+WORST_LOSS = 1.2  # In nats a token. SmolLM2-360M's greedy text scores 0.45, and about 0.6 from 4-bit weights.
+LEAST_VARIETY = 0.1  # Distinct tokens, as a share of all: mere repetition has a low loss too.
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,8 @@ def llama_cpp_settings(file_type: str) -> dict[str, Setting]:
 def openvino_settings(tuned: Setting, default: Setting) -> dict[str, Setting]:
     small_cache = {**tuned.options, "KV_CACHE_PRECISION": "u8"}
     return {
-        "8-bit-cache": Setting(tuned.weights, small_cache),
         "8-bit-cache-long-steps": Setting(tuned.weights, {**small_cache, "step_tokens": 1024}),
+        "8-bit-cache": Setting(tuned.weights, small_cache),
         "16-bit-cache": Setting(tuned.weights, {**tuned.options, "KV_CACHE_PRECISION": "f16"}),
         "defaults": default,
     }
@@ -175,6 +176,9 @@ class Bench:
         lengths, wanted = [len(a) for a in run.answers], [request.max_tokens for request in self.requests]
         if lengths != wanted:
             raise RuntimeError(f"its answers have {lengths} tokens; expected {wanted}")
+        distinct = len({token for answer in run.answers for token in answer})
+        if distinct < LEAST_VARIETY * sum(lengths):
+            raise RuntimeError(f"its answers make no sense: {distinct} distinct tokens in {sum(lengths)}")
         loss = self.loss(run.answers)
         if loss > WORST_LOSS:
             raise RuntimeError(f"its answers make no sense: their loss is {loss:.2f}, over {WORST_LOSS}")

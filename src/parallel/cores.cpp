@@ -47,7 +47,9 @@ CoreShare share_cores(World& world) {
     if (mine[core]) share += 1.0 / std::ranges::count_if(neighbours, [&](const Cores& c) { return c[core]; });
   }
   share = std::min(share, cpu_quota_in_cores() / neighbours.size());
-  return {.threads = std::max(1, static_cast<int>(share + 1e-6)),
+  const auto own_cores = static_cast<int>(share + 1e-6);
+  return {.threads = std::max(1, own_cores),
+          .own_cores = own_cores,
           .idle_cores = world.under_launcher() ? static_cast<int>((cores_of(getppid()) & ~used).count()) : 0};
 }
 

@@ -58,15 +58,17 @@ Messenger::~Messenger() {
 }
 
 void Messenger::wait_until(const std::function<bool()>& done, const char* what, int64_t number) {
-  // Ranks in step are microseconds apart. Past that the other may need this very core, so yield; and past
-  // any plausible op, sleep.
-  constexpr double kSpinSeconds = 5e-6;
+  // Spin, then yield, and past any plausible op, sleep. Where ranks share cores, the other may need this very
+  // one, so the spin is brief. Elsewhere it outlasts the usual gaps between ranks, since a yield hands any
+  // other busy program a whole time slice, while all ranks wait. It is still far shorter than such a slice,
+  // because two jobs on the same cores each waste it whenever their other rank is not running.
+  const double spin_seconds = has_own_cores_ ? 200e-6 : 5e-6;
   constexpr double kYieldSeconds = 20e-3;
   if (done()) return;
   const double start = now_seconds();
   while (now_seconds() - start < kYieldSeconds) {
     if (done()) return;
-    if (now_seconds() - start > kSpinSeconds) std::this_thread::yield();
+    if (now_seconds() - start > spin_seconds) std::this_thread::yield();
   }
   const Watchdog::Wait waiting(*watchdog_, what, number);
   while (!done()) {

@@ -26,6 +26,8 @@ class Messenger {
   int size() const { return size_; }
   Watchdog& watchdog() { return *watchdog_; }
 
+  void set_has_own_cores(bool has_own_cores) { has_own_cores_ = has_own_cores; }
+
   // These spin briefly, then give the core away. They throw PeerFailure if another rank fails meanwhile.
   void wait_until(const std::function<bool()>& done, const char* what, int64_t number = -1);
   void wait(MPI_Request& request, const char* what, int64_t number = -1);
@@ -43,6 +45,7 @@ class Messenger {
   MPI_Comm notices_ = MPI_COMM_NULL;
   int lowest_failed_ = 0;  // size_ while no rank is known to have failed.
   int peer_status_ = 1;
+  bool has_own_cores_ = false;
   std::optional<Watchdog> watchdog_;
 };
 

@@ -30,6 +30,8 @@ bool World::under_launcher() const { return messenger_->active(); }
 
 Watchdog& World::watchdog() { return messenger_->watchdog(); }
 
+void World::set_has_own_cores(bool has_own_cores) { messenger_->set_has_own_cores(has_own_cores); }
+
 void World::on_first_rank(const std::function<void()>& work) {
   if (size() == 1) {
     work();

@@ -27,6 +27,8 @@ class World {
   bool under_launcher() const;
   Communicator& all() { return *all_; }
   Watchdog& watchdog();
+  // Whether no other rank needs this one's cores, so that it may keep them while it waits. At first false.
+  void set_has_own_cores(bool has_own_cores);
 
   // Collective. Runs `work` on rank 0 for as long as it takes, without the others' wait counting as a stall.
   void on_first_rank(const std::function<void()>& work);

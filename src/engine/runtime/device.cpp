@@ -18,6 +18,7 @@ std::unique_ptr<Backend> open_device(World& world, const RunOptions& options, DT
                         .local_rank = world.local_rank(),
                         .threads = options.threads > 0 ? static_cast<int>(options.threads) : cores.threads,
                         .deterministic = options.deterministic};
+  world.set_has_own_cores(wanted.threads <= cores.own_cores);
 
   std::unique_ptr<Backend> backend;
   std::string why = options.device == Device::Cpu ? ", as asked" : "";

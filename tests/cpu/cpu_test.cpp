@@ -163,7 +163,7 @@ TEST_P(CpuSchedule, ChangesNoBitOfAGemm) {
                                        : QuantFormat{Quantization::Int4, 160, DType::F16, true};
   for (const auto& [rows, spec] :
        {std::pair{300, LinearSpec{35, 90, quantization, true, Activation::GeluTanh}},
-        {270, LinearSpec{35, 40}},  // Too few for each thread to keep to rows of its own.
+        {150, LinearSpec{35, 40}},  // Too few for each thread to keep to rows of its own.
         {17, LinearSpec{35, 4500, quantization}},
         {17, LinearSpec{35, 4500}}}) {
     const Problem problem = linear_problem(target, {rows}, spec);

@@ -9,7 +9,7 @@ namespace {
 constexpr int64_t kMaxBlockRows = 512;
 // With this many rows for each thread, it pays for each to read all the weights and keep to its own rows,
 // which then stay in its cache from one op to the next.
-constexpr int64_t kRowsWorthOwning = 96;
+constexpr int64_t kRowsWorthOwning = 64;
 constexpr int64_t kTaskBytes = 32 << 10;
 
 constexpr std::array kPlans = {

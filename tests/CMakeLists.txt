@@ -14,6 +14,6 @@ function(lockstep_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
-foreach(part core cuda_host ops cpu text models parallel engine api fuzz)
+foreach(part core cuda_host ops cpu text models parallel engine job api fuzz)
   add_subdirectory(${part})
 endforeach()

@@ -49,9 +49,11 @@ JobSummary run_job(World& world, const RunOptions& run, const JobOptions& job) {
   share(world, stamp);
   bool has_all_results = leader && leader->has_all_results();
   share(world, has_all_results);
+  const std::unique_ptr<LookAhead> ahead =
+      leader && !has_all_results ? leader->start_reading(session, front.parser) : nullptr;
   const auto answer = [&](Engine& engine) {
     if (leader) {
-      leader->lead(session, engine, front.parser);
+      leader->lead(session, engine, *ahead);
     } else {
       serve_dispatcher(world, session, engine, {stamp, session.tokenizer()});
     }

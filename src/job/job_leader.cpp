@@ -9,14 +9,13 @@
 #include "core/resource_limits.h"
 #include "job/job_identity.h"
 #include "job/replicas.h"
-#include "job/request_reader.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-// Reading stops while this many batches of results wait for the writer's thread.
+// No request starts while this many batches of results wait for the writer's thread.
 constexpr int64_t kBatchesUnwritten = 4;
 
 bool same_file(const std::string& a, const std::string& b) {
@@ -43,17 +42,25 @@ void check_distinct(const JobOptions& job, const std::string& output) {
   }
 }
 
-// Dispatches up to `most` requests while there is room for them, and returns how many. An idle engine waits a
-// little for the reader, so that its first step is full; but not for a stream that has already given it
-// something to do.
-int64_t feed(RequestReader& reader, Dispatcher& dispatcher, int64_t most, bool idle, bool stream) {
+// Dispatches about `most` requests at most, while a replica has room and the window has any for it. Returns
+// how many.
+int64_t feed(LookAhead& ahead, Dispatcher& dispatcher, ResultWriter& writer, int64_t most) {
+  const auto feed_one_replica = [&]() -> int64_t {
+    for (const int replica : dispatcher.replicas_with_room()) {
+      std::vector<ParsedLine> lines = ahead.take(replica, dispatcher.all_answered());
+      const int64_t count = std::ssize(lines);
+      if (count == 0) continue;
+      for (const ParsedLine& line : lines) writer.note_start(line.label.place);
+      dispatcher.dispatch(replica, std::move(lines));
+      return count;
+    }
+    return 0;
+  };
   int64_t dispatched = 0;
-  for (; dispatcher.has_room() && dispatched < most; ++dispatched) {
-    const bool patient = idle && (!stream || dispatcher.all_answered());
-    std::optional<ParsedLine> item = reader.take(patient ? 0.02 : 0);
-    if (!item) break;
-    dispatcher.dispatch(std::move(*item));
-    idle = idle && !stream;
+  while (dispatched < most) {
+    const int64_t count = feed_one_replica();
+    if (count == 0) break;
+    dispatched += count;
   }
   return dispatched;
 }
@@ -177,7 +184,13 @@ void JobLeader::start_writer(const Tokenizer* tokenizer) {
   writer_.emplace(*output_, std::move(pending_.value()), ResultFormat{state_.stamp, tokenizer}, kept_.tally);
 }
 
-void JobLeader::lead(Session& session, Engine& engine, const RequestParser& parser) {
+std::unique_ptr<LookAhead> JobLeader::start_reading(Session& session, const RequestParser& parser) {
+  return std::make_unique<LookAhead>(*input_, parser, std::move(kept_.answered),
+                                     session.layout().sizes().replicas,
+                                     session.options().prefix_reuse ? job_.look_ahead : 0);
+}
+
+void JobLeader::lead(Session& session, Engine& engine, LookAhead& ahead) {
   if (!pending_) begin_output();
   if (kept_.tally.results > 0) log::info("resuming after {} results", kept_.tally.results);
   start_writer(session.tokenizer());
@@ -185,27 +198,25 @@ void JobLeader::lead(Session& session, Engine& engine, const RequestParser& pars
     const std::lock_guard lock(mutex_);
     start_ = now_seconds();
   }
-  answer_all(session, engine, parser);
+  answer_all(session, engine, ahead);
 }
 
 void JobLeader::abandon() {
   if (writer_) writer_->close();
 }
 
-void JobLeader::answer_all(Session& session, Engine& engine, const RequestParser& parser) {
-  const std::optional<InputDigest>& digest = input_->digest();
+void JobLeader::answer_all(Session& session, Engine& engine, LookAhead& ahead) {
   const int64_t most_unwritten =
       kBatchesUnwritten * session.memory_plan().scheduler.limits.runs * session.layout().sizes().replicas;
-  RequestReader reader(*input_, parser, std::move(kept_.answered));
   Dispatcher dispatcher(session, engine, *writer_);
   Progress progress(job_.progress, kept_.tally.results, input_->request_count());
   const auto note_stats = [&] {
     const std::lock_guard lock(mutex_);
     stats_ = dispatcher.stats();
   };
-  while (!reader.exhausted() || !dispatcher.all_answered()) {
-    const int64_t dispatched =
-        feed(reader, dispatcher, most_unwritten - writer_->backlog(), engine.idle(), !digest);
+  while (!ahead.exhausted() || !dispatcher.all_answered()) {
+    if (dispatcher.all_answered()) ahead.wait_for_a_line(0.02);
+    const int64_t dispatched = feed(ahead, dispatcher, *writer_, most_unwritten - writer_->backlog());
     if (engine.idle() && dispatched == 0) {
       world_.check_peers();
       std::this_thread::sleep_for(std::chrono::microseconds(500));

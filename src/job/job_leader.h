@@ -4,6 +4,7 @@
 
 #include "job/front_end.h"
 #include "job/job.h"
+#include "job/look_ahead.h"
 #include "job/result_writer.h"
 
 namespace lockstep {
@@ -22,8 +23,10 @@ class JobLeader {
   bool has_all_results() const {
     return output_->earlier() && kept_.tally.results == input_->request_count();
   }
+  // Call it before the weights load, so that the window fills meanwhile. The parser must outlive the result.
+  std::unique_ptr<LookAhead> start_reading(Session& session, const RequestParser& parser);
   // Dispatches the requests to the replicas, and returns once each has its result.
-  void lead(Session& session, Engine& engine, const RequestParser& parser);
+  void lead(Session& session, Engine& engine, LookAhead& ahead);
   // Waits until all results are written. Throws unless the input is still the one that the job began with,
   // and the output is whole.
   JobSummary finish();
@@ -34,7 +37,7 @@ class JobLeader {
   void review_earlier(Session& session);
   void begin_output();
   void start_writer(const Tokenizer* tokenizer);
-  void answer_all(Session& session, Engine& engine, const RequestParser& parser);
+  void answer_all(Session& session, Engine& engine, LookAhead& ahead);
   Work work_so_far() const;
   JobSummary summarize() const;
   std::string rescue();

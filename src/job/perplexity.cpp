@@ -225,10 +225,10 @@ void score_all(World& world, Session& session, Engine& engine, RollingScorer& sc
   Dispatcher dispatcher(session, engine, scorer);
   Progress progress(style, 0, std::nullopt, "windows");
   while (scorer.has_more() || !scorer.all_printed()) {
-    while (dispatcher.has_room()) {
+    for (std::vector<int> replicas; !(replicas = dispatcher.replicas_with_room()).empty();) {
       std::optional<ParsedLine> window = scorer.next_window();
       if (!window) break;
-      dispatcher.dispatch(std::move(*window));
+      dispatcher.dispatch(replicas[0], {std::move(*window)});
     }
     if (engine.idle()) {
       world.check_peers();

@@ -5,25 +5,11 @@
 #include <utility>
 
 #include "core/wire.h"
+#include "job/packed_line.h"
 #include "job/submit_line.h"
 
 namespace lockstep {
 
-LOCKSTEP_WIRE_FIELDS(GrammarSpec, kind, source, compact_json, tools, call_form, several_calls, reasoning)
-LOCKSTEP_WIRE_FIELDS(Decoding, max_tokens, min_tokens, n, temperature, top_k, top_p, min_p, seed,
-                     repetition_penalty, presence_penalty, frequency_penalty, logit_bias,
-                     no_repeat_ngram_size, bad_phrases, allowed_tokens, grammar, ignore_eos, stop_token_ids,
-                     stop, include_stop, skip_special_tokens, beam_width, length_penalty, logprobs,
-                     prompt_logprobs)
-LOCKSTEP_WIRE_FIELDS(Request, prompt, decoding, first_scored)
-LOCKSTEP_WIRE_FIELDS(ScoredToken, logprob, alternatives)
-LOCKSTEP_WIRE_FIELDS(Completion, tokens, text, finish_reason, scores)
-LOCKSTEP_WIRE_FIELDS(PromptLabel, length, tokens, text)
-LOCKSTEP_WIRE_FIELDS(ReplyForm, reasoning, tool_use, tool_names, several_calls, constrained, continues)
-LOCKSTEP_WIRE_FIELDS(Label, position, place, line, custom_id, metadata, enveloped, model, prompts,
-                     continuations, logprobs, prompt_logprobs, echo, shows_prompt_ids, skips_special, reply,
-                     open_ended, warning, error)
-LOCKSTEP_WIRE_FIELDS(ParsedLine, label, requests)
 LOCKSTEP_WIRE_FIELDS(Outcome, error, counts)
 LOCKSTEP_WIRE_FIELDS(ResultLine, place, text, outcome)
 
@@ -33,10 +19,10 @@ constexpr double kHeartbeatSeconds = 0.2;
 
 // Each side's last message says goodbye. One with nothing else in it shows that its sender is alive.
 struct ToReplica {
-  std::optional<ParsedLine> line;
+  std::vector<std::string> lines;  // Packed.
   bool goodbye = false;
 };
-LOCKSTEP_WIRE_FIELDS(ToReplica, line, goodbye)
+LOCKSTEP_WIRE_FIELDS(ToReplica, lines, goodbye)
 
 struct FromReplica {
   std::vector<ResultLine> lines;
@@ -93,20 +79,35 @@ Dispatcher::Dispatcher(Session& session, Engine& engine, ResultSink& sink)
   }
 }
 
-bool Dispatcher::has_room() const {
-  return std::ranges::min_element(replicas_, {}, &Replica::load)->load() < full_load_;
+std::vector<int> Dispatcher::replicas_with_room() const {
+  std::vector<int> numbers;
+  for (int number = 0; number < std::ssize(replicas_); ++number) {
+    if (replicas_[number].load() < full_load_) numbers.push_back(number);
+  }
+  std::ranges::sort(numbers, {}, [&](int number) { return std::pair(replicas_[number].load(), number); });
+  return numbers;
 }
 
-void Dispatcher::dispatch(ParsedLine parsed) {
-  if (parsed.requests.empty()) return sink_.add(std::move(parsed.label), {});
-  Replica& replica = *std::ranges::min_element(replicas_, {}, &Replica::load);
-  replica.dispatched += count_sequences(parsed);
-  ++unanswered_;
-  if (replica.link) return replica.link->send(wire::pack(ToReplica{std::move(parsed)}));
-  submit_line(engine_, std::move(parsed), [this](Label label, std::vector<Result> results) {
-    --unanswered_;
-    sink_.add(std::move(label), std::move(results));
-  });
+void Dispatcher::dispatch(int number, std::vector<ParsedLine> lines) {
+  Replica& replica = replicas_[number];
+  ToReplica message;
+  for (ParsedLine& parsed : lines) {
+    if (parsed.requests.empty()) {
+      sink_.add(std::move(parsed.label), {});
+      continue;
+    }
+    replica.dispatched += count_sequences(parsed);
+    ++unanswered_;
+    if (replica.link) {
+      message.lines.push_back(pack_line(parsed));
+      continue;
+    }
+    submit_line(engine_, std::move(parsed), [this](Label label, std::vector<Result> results) {
+      --unanswered_;
+      sink_.add(std::move(label), std::move(results));
+    });
+  }
+  if (replica.link && !message.lines.empty()) replica.link->send(wire::pack(message));
 }
 
 void Dispatcher::exchange() {
@@ -163,13 +164,15 @@ void serve_dispatcher(World& world, Session& session, Engine& engine, const Resu
   };
   for (;;) {
     while (const std::optional<std::string> message = link.poll()) {
-      auto [line, goodbye] = wire::unpack<ToReplica>(*message);
+      const auto [lines, goodbye] = wire::unpack<ToReplica>(*message);
       if (goodbye) return report(true);
-      if (!line) continue;
-      sequences += count_sequences(*line);
-      submit_line(engine, std::move(*line), [&](const Label& label, const std::vector<Result>& results) {
-        finished.push_back(format_result(label, results, format));
-      });
+      for (const std::string& packed : lines) {
+        ParsedLine line = unpack_line(packed);
+        sequences += count_sequences(line);
+        submit_line(engine, std::move(line), [&](const Label& label, const std::vector<Result>& results) {
+          finished.push_back(format_result(label, results, format));
+        });
+      }
     }
     if (engine.idle()) {
       world.check_peers();

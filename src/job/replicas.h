@@ -30,9 +30,10 @@ class Dispatcher {
  public:
   Dispatcher(Session& session, Engine& engine, ResultSink& sink);
 
-  bool has_room() const;
-  void dispatch(ParsedLine parsed);  // To the replica with the least to do.
-  void exchange();                   // Takes in the other replicas' results, and notes what each has left.
+  std::vector<int> replicas_with_room() const;  // The one with the least to do comes first.
+  // The replica's engine gets all the lines before its next step.
+  void dispatch(int number, std::vector<ParsedLine> lines);
+  void exchange();  // Takes in the other replicas' results, and notes what each has left.
   bool all_answered() const { return unanswered_ == 0; }
   void dismiss();
 

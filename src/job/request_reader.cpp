@@ -68,6 +68,11 @@ void RequestReader::read() {
   changed_.notify_all();
 }
 
+bool RequestReader::is_parsing() {
+  const std::lock_guard lock(mutex_);
+  return !slots_.empty();
+}
+
 std::optional<ParsedLine> RequestReader::take(double seconds) {
   if (taken_.empty() && !exhausted_) {
     std::unique_lock lock(mutex_);

@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-// Reads, parses and tokenizes a bounded way ahead of the engine, on a thread of its own. From the first chat
+// Reads, parses and tokenizes a little way ahead of take(), on a thread of its own. From the first chat
 // on there are several, so that some tokenize while one waits for the template's process.
 class RequestReader {
  public:
@@ -20,6 +20,7 @@ class RequestReader {
   // Waits up to `seconds` for the next request. Throws if the input could not be read.
   std::optional<ParsedLine> take(double seconds);
   bool exhausted() const { return exhausted_; }
+  bool is_parsing();  // From any thread. Whether it has read a line that take() has not come to.
 
  private:
   // A request's slot in the order, which it takes before it is parsed.
@@ -36,7 +37,7 @@ class RequestReader {
   JobInput& input_;
   const RequestParser& parser_;
   const std::vector<bool> answered_;
-  std::deque<ParsedLine> taken_;  // The engine's thread takes all that are ready at once, so it seldom locks.
+  std::deque<ParsedLine> taken_;  // take() fetches all that are ready at once, so it seldom locks.
   bool exhausted_ = false;
 
   std::mutex reading_;  // Held from reading a line until it has its slot.

@@ -13,7 +13,8 @@ namespace {
 constexpr double kSyncSeconds = 1;
 constexpr double kRecordWorkSeconds = 5;
 constexpr int64_t kErrorsShown = 5;
-// If this many requests at a job's start all fail, the rest would too.
+// If this many requests that start first all fail, the rest would too. They need not be the input's first,
+// which grouping may spread over the whole job.
 constexpr int64_t kHopelessStart = 100;
 constexpr int64_t kMostBytesInMemory = 1 << 20;
 
@@ -31,6 +32,10 @@ ResultWriter::ResultWriter(ResultFile& output, PendingResults pending, ResultFor
       thread_([this] { work(); }) {}
 
 ResultWriter::~ResultWriter() { close(); }
+
+void ResultWriter::note_start(int64_t place) {
+  if (started_++ < kHopelessStart) added_.started.push_back(place);
+}
 
 void ResultWriter::add(Label label, std::vector<Result> results) {
   added_.results.emplace_back(std::move(label), std::move(results));
@@ -108,6 +113,7 @@ void ResultWriter::work() {
         last = closing_;
       }
       for (Inbox& inbox : inboxes) {
+        first_started_.insert(inbox.started.begin(), inbox.started.end());
         for (const auto& [label, results] : inbox.results) accept(format_result(label, results, format_));
         for (ResultLine& line : inbox.lines) accept(std::move(line));
       }
@@ -133,7 +139,7 @@ void ResultWriter::work() {
 
 void ResultWriter::note_error(const ResultLine& line) {
   output_.prepare_for_retry();
-  if (is_first_attempt_ && line.place < kHopelessStart) ++failed_at_start_;
+  if (is_first_attempt_ && first_started_.contains(line.place)) ++failed_at_start_;
   if (tally_.errors - kept_errors_ <= kErrorsShown)
     log::warn("a request failed at {}", shortened_error(line.outcome.error));
 }

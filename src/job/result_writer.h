@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "core/units.h"
@@ -19,6 +20,7 @@ class ResultWriter final : public ResultSink {
   ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, const Tally& kept);
   ~ResultWriter() override;
 
+  void note_start(int64_t place);  // Call it for each request as it starts, before add().
   void add(Label label, std::vector<Result> results) override;
   void add(ResultLine line) override;
   // Passes on what add() was given, and the work of all attempts so far. Throws if a write has failed, or if
@@ -39,6 +41,7 @@ class ResultWriter final : public ResultSink {
 
  private:
   struct Inbox {
+    std::vector<int64_t> started;  // Places, of the first requests only.
     std::vector<std::pair<Label, std::vector<Result>>> results;
     std::vector<ResultLine> lines;
   };
@@ -52,6 +55,7 @@ class ResultWriter final : public ResultSink {
   ResultFile& output_;
   const ResultFormat format_;
   Inbox added_;
+  int64_t started_ = 0;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
@@ -67,7 +71,8 @@ class ResultWriter final : public ResultSink {
 
   // The thread's own.
   const int64_t kept_errors_;
-  const bool is_first_attempt_;  // That has results. A later one has been told to go on, whatever fails.
+  const bool is_first_attempt_;      // That has results. A later one has been told to go on, whatever fails.
+  std::set<int64_t> first_started_;  // Their places.
   int64_t failed_at_start_ = 0;
   double work_recorded_at_ = now_seconds();
   int64_t next_place_;

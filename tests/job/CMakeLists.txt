@@ -1,0 +1,1 @@
+lockstep_test(prefix_order_test SOURCES prefix_order_test.cpp LIBRARIES lockstep_job rapidcheck)

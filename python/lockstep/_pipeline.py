@@ -15,6 +15,9 @@ from lockstep._requests import Fields, Items, Record, request_line
 Conversation = Sequence[Mapping[str, Any]]
 SamplingParams = Fields | Sequence[Fields] | None
 
+# Less than a job's, since all that the engine has read still runs when a stream is given up.
+LOOK_AHEAD = 2048
+
 
 def _text_of(choice: Record) -> str:
     text: str | None = (choice["message"]["content"] or "") if "message" in choice else choice["text"]
@@ -62,7 +65,7 @@ class Pipeline:
 
     def __init__(self, model: str | os.PathLike[str], *, verbose: bool = False, **options: Any) -> None:
         self._default_n = int(options.get("n") or 1)
-        command = Command(model, options)
+        command = Command(model, {"look_ahead": LOOK_AHEAD, **options})
         self._default_fields = command.default_fields
         json.dumps(self._default_fields)  # Raises for a value that would fail every request.
         self._engine = Engine(command, verbose)

@@ -141,7 +141,7 @@ class Pipeline:
         keep_errors: bool = False,
         **fields: Any,
     ) -> Iterator[Record]:
-        """As generate(), but it yields results in order as they come, and reads only a little ahead."""
+        """As generate(), but it yields results in order as they come, and reads a bounded way ahead."""
         for index, (_, result) in enumerate(self._answer(Items(requests), sampling_params, **fields)):
             if result.get("error") and not keep_errors:
                 raise RequestError(result["error"]["message"], index)

@@ -1,6 +1,7 @@
 """Measures what the batch engine gains, each time beside the same engine without the feature.
 
-Usage: batching.py [scale] [mixed] [prefix] [replicas] [deterministic]. The last needs a GPU.
+Usage: batching.py [scale] [mixed] [prefix] [grouping] [grouping_time] [replicas] [deterministic].
+The last needs a GPU.
 """
 
 import json
@@ -16,6 +17,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 LOCKSTEP = str(ROOT / "build" / "bin" / "lockstep")
 GPT2 = ["--model", "openai-community/gpt2", "--dtype", "bf16"]
+SMOLLM = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--dtype", "bf16"]
 MAMBA = ["--preset", "mamba-130m", "--dtype", "bf16"]
 
 Request = dict[str, Any]
@@ -82,6 +84,43 @@ def prefix() -> None:
         report(f"{model[1]}, shared header, reuse off against on", without, run_job(requests, *model))
 
 
+def questions_on(documents: int, length: int, vocab: int) -> tuple[list[Request], list[Request], int]:
+    """Five questions on each: listed document by document, question by question, and the least work."""
+    rng = random.Random(6)
+    texts = [tokens(rng, length, vocab) for _ in range(documents)]
+    questions = [[number, *tokens(rng, 12, vocab)] for number in range(5)]
+    by_document = [{"prompt": text + question, "max_tokens": 4} for text in texts for question in questions]
+    by_question = [request for first in range(5) for request in by_document[first::5]]
+    return by_document, by_question, documents * (length + 5 * (13 + 3))
+
+
+def grouping() -> None:
+    """Counts, which do not depend on the model's size."""
+    by_document, by_question, least = questions_on(400, 256, 61)
+    for kind, fixture in (("attention", "bloom"), ("Mamba", "mamba")):
+        model = ["--model", str(ROOT / "tests" / "fixtures" / fixture), "--device", "cpu", "--threads", "1"]
+        for ranks in (1, 2):
+            for order, requests in (("document", by_document), ("question", by_question)):
+                without, with_it = (
+                    run_job(requests, *model, "--dp", str(ranks), *flags, ranks=ranks)["computed_tokens"]
+                    / least
+                    for flags in (["--look-ahead", "0"], [])
+                )
+                print(
+                    f"{kind}, {ranks} replica(s), {order} by {order}: {with_it:.3f}x the least work, "
+                    f"against {without:.3f}x in input order",
+                    flush=True,
+                )
+
+
+def grouping_time() -> None:
+    _, requests, _ = questions_on(80, 256, 49000)
+    flags = [*SMOLLM, "--max-batch", "16"]
+    without, with_it = run_job(requests, *flags, "--look-ahead", "0"), run_job(requests, *flags)
+    report("question by question, input order against grouped", without, with_it)
+    print(f"  computed tokens: {without['computed_tokens']} against {with_it['computed_tokens']}")
+
+
 def replicas() -> None:
     """Two separate jobs at once, with half of the requests each, are the most that the cores allow."""
     rng = random.Random(4)
@@ -107,7 +146,15 @@ def deterministic() -> None:
 
 
 def main() -> None:
-    benchmarks: list[Callable[[], None]] = [scale, mixed, prefix, replicas, deterministic]
+    benchmarks: list[Callable[[], None]] = [
+        scale,
+        mixed,
+        prefix,
+        grouping,
+        grouping_time,
+        replicas,
+        deterministic,
+    ]
     by_name = {benchmark.__name__: benchmark for benchmark in benchmarks}
     names = sys.argv[1:] or list(by_name)[:-1]
     if not set(names) <= by_name.keys():

@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+from chat_models import make_tokenizer, user, write_model
 from harness import FIXTURES, command, environment, error_of, jsonl, program_for, run, script
 from jobs import wait_until
 
@@ -96,6 +97,22 @@ def test_a_shard_groups_its_own_requests(tmp_path):
     requests = questions()
     _, summary = run_file(tmp_path, requests, "--max-batch", 16, "--shard", "1/2")
     assert summary["computed_tokens"] <= 1.1 * least_work(requests[1::2])
+
+
+def test_chats_that_start_while_others_are_still_rendered_waste_little(tmp_path):
+    """The template is slow, so that the job does not wait for its window to fill."""
+    slow = "{% for _ in range(100000) %}{% endfor %}" * 3 + "{{ messages[0].content }}"
+    model = write_model(tmp_path / "model", make_tokenizer(), slow, positions=2048)
+    rng = random.Random(4)
+    texts = [" ".join(rng.choices(["the", "rank", "tide", "of"], k=400)) for _ in range(80)]
+    chats = [
+        {"messages": [user(f"{text} {question}")], "max_tokens": 1, "return_token_ids": True}
+        for question in "abcde"
+        for text in texts
+    ]
+    output, summary = run_file(tmp_path, chats, "--max-batch", 16, model=model)
+    prompts = [{"prompt": json.loads(line)["prompt_token_ids"]} for line in output.splitlines()]
+    assert summary["computed_tokens"] <= 1.1 * least_work(prompts)
 
 
 def pair_apart(between):

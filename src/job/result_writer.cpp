@@ -35,6 +35,8 @@ ResultWriter::~ResultWriter() { close(); }
 
 void ResultWriter::note_start(int64_t place) {
   if (started_++ < kHopelessStart) added_.started.push_back(place);
+  if (last_started_ && place != *last_started_ + 1) starts_out_of_order_ = true;
+  last_started_ = place;
 }
 
 void ResultWriter::add(Label label, std::vector<Result> results) {
@@ -118,6 +120,7 @@ void ResultWriter::work() {
         for (ResultLine& line : inbox.lines) accept(std::move(line));
       }
       write_ready();
+      if (starts_out_of_order_ && output_.resumable()) set_aside();
       const bool hopeless = failed_at_start_ == kHopelessStart;
       if (!last && !hopeless && now_seconds() < next_save) continue;
       save(last || hopeless);

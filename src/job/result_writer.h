@@ -14,7 +14,8 @@
 namespace lockstep {
 
 // Formats results on a thread of its own, and writes each as soon as all before it are written. About once a
-// second it moves those that must still wait to `pending`, and syncs both files.
+// second it moves those that must still wait to `pending`, and syncs both files. Once requests start out of
+// order most results must wait, so they are then moved at once, and a kill finds none of them in memory.
 class ResultWriter final : public ResultSink {
  public:
   ResultWriter(ResultFile& output, PendingResults pending, ResultFormat format, const Tally& kept);
@@ -56,6 +57,7 @@ class ResultWriter final : public ResultSink {
   const ResultFormat format_;
   Inbox added_;
   int64_t started_ = 0;
+  std::optional<int64_t> last_started_;  // Its place.
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
@@ -67,6 +69,7 @@ class ResultWriter final : public ResultSink {
   bool ended_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> starts_out_of_order_ = false;
   std::atomic<int64_t> saved_;
 
   // The thread's own.

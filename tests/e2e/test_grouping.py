@@ -3,9 +3,7 @@
 import json
 import os
 import random
-import signal
 import subprocess
-import time
 
 import pytest
 from chat_models import make_tokenizer, user, write_model
@@ -161,30 +159,20 @@ def test_a_stream_is_grouped_and_answered_while_its_writer_waits(tmp_path):
 
 
 def test_a_killed_job_keeps_the_results_that_ran_ahead_and_groups_the_rest(tmp_path):
-    requests = questions(200)
+    requests = questions(400)
     whole, _ = run_file(tmp_path, requests, model="mamba")
     output, side_file = tmp_path / "killed.jsonl", tmp_path / "killed.jsonl.pending"
     job = [*arguments(tmp_path, "mamba"), "--input", tmp_path / "in.jsonl", "--output", output, "--resume"]
 
-    # The job is let run only in short turns, so that the side file's first sync finds it unfinished.
-    process = subprocess.Popen(
-        command("lockstep", *job, "--max-batch", 1, "--step-tokens", 1),
-        stderr=subprocess.PIPE,
-        env=environment(),
-    )
-    wait_until(lambda: output.exists() and output.stat().st_size > 0, process)
-    while not (side_file.exists() and b"\n" in side_file.read_bytes()):
-        process.send_signal(signal.SIGSTOP)
-        time.sleep(0.3)
-        process.send_signal(signal.SIGCONT)
-        time.sleep(0.005)
-        assert process.poll() is None
+    slowly = command("lockstep", *job, "--max-batch", 1, "--step-tokens", 1)
+    process = subprocess.Popen(slowly, stderr=subprocess.PIPE, env=environment())
+    wait_until(lambda: side_file.exists() and side_file.read_bytes().count(b"\n") > 20, process)
     process.kill()
     process.communicate(timeout=30)
 
     written = output.read_bytes().count(b"\n")
     saved = {*range(written), *(int(line.split()[1]) for line in side_file.read_bytes().split(b"\n")[:-1])}
-    assert written < 200 and len(saved) > written
+    assert written < 400 and len(saved) > max(written, 20)
     run("lockstep", *job, "--max-batch", 4)
     assert output.read_bytes() == whole
     summary = summary_in(tmp_path)

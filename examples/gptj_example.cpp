@@ -18,7 +18,8 @@ RunOptions options_for(const World& world, const GptjSettings& settings, const G
   }
   options.tensor_ranks = 0;
   options.load_tokenizer = false;
-  options.prefix_reuse = false;  // Or the timed run would skip the prompts.
+  options.prefix_reuse = false;            // Or the timed run would skip the prompts.
+  options.speculation = Speculation::Off;  // Or it would guess the first run's outputs.
   options.max_batch = settings.batch * settings.decoding.beam_width;
   options.max_length = job.row_length() + 1;  // One more for start_id.
   return options;

@@ -86,7 +86,8 @@ int run(World& world, const Flags& flags) {
   }
   RunOptions options = flags.options;
   options.load_tokenizer = flags.prompt.has_value();
-  options.prefix_reuse = false;  // Or the timed runs would skip the prompts.
+  options.prefix_reuse = false;            // Or the timed runs would skip the prompts.
+  options.speculation = Speculation::Off;  // Or they would guess the first run's outputs.
   if (options.max_batch == 0) options.max_batch = flags.prompt ? 1 : flags.batch;
 
   if (world.rank() == 0) print(fmt::format("Loading model {}\n", options.model));

@@ -25,6 +25,7 @@ LEVELS = [
     ["models/loading"],
     ["engine/scheduling", "convert"],
     ["engine/decoding"],
+    ["engine/speculation"],
     ["engine", "protocol"],
     ["engine/gpu_check"],
     ["engine/runtime"],

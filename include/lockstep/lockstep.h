@@ -22,6 +22,7 @@ struct ModelOptions {
   int max_batch = 0;
   std::string chat_template;  // A file, in place of the model's template.
   std::string lora;           // A peft adapter to merge: a folder or a hub name.
+  std::string speculate = "auto";
 };
 
 // As the request fields of the same names.

@@ -100,6 +100,8 @@ class Command:
         }
         if options.get("enable_prefix_caching") is False:
             options["no_prefix_reuse"] = True
+        if isinstance(options.get("speculate"), bool):
+            options["speculate"] = "on" if options["speculate"] else "off"
         if options.get("cpu_offload_gb") == 0:
             del options["cpu_offload_gb"]
         self.default_fields: Record = {

@@ -106,6 +106,7 @@ void run(World& world, const ModelOptions& model, const std::function<void(Gener
   options.device = device_named(model.device);
   options.dtype = dtype_named(model.dtype);
   options.quantization = quantization_named(model.quantize);
+  options.speculation = speculation_named(model.speculate);
   options.threads = model.threads;
   options.max_batch = model.max_batch;
   options.watchdog_seconds = 0;  // The other ranks wait for as long as `use` likes.

@@ -26,15 +26,22 @@ struct Capabilities {
   // The sequences and tokens that a step needs to keep it busy.
   int64_t full_batch = 0;
   int64_t full_step_tokens = 0;
+  // Rough figures for weighing guessed tokens: the arithmetic that it does while it reads a byte, and the
+  // bytes that it could read while the host launches a layer's kernels one by one.
+  double flops_per_byte = 1;
+  double bytes_per_launched_layer = 0;
 };
-inline constexpr Capabilities kCpuCapabilities{.full_batch = 64, .full_step_tokens = 512};
+inline constexpr Capabilities kCpuCapabilities{
+    .full_batch = 64, .full_step_tokens = 512, .flops_per_byte = 10};
 inline constexpr Capabilities kCudaCapabilities{.runs_ahead = true,
                                                 .replays_steps = true,
                                                 .has_variants = true,
                                                 .own_memory = true,
                                                 .rounds_to_fp8 = true,
                                                 .full_batch = 768,
-                                                .full_step_tokens = 4096};
+                                                .full_step_tokens = 4096,
+                                                .flops_per_byte = 100,
+                                                .bytes_per_launched_layer = 1e8};
 
 struct DeviceInfo {
   std::string name;  // As --device has it.

@@ -84,6 +84,12 @@ void require_model_or_preset(const RunOptions& options) {
   if (options.preset_layers > 0 && options.preset.empty()) fail_usage("--layers shortens only a --preset");
 }
 
+void add_speculation_flag(Command& command, RunOptions& options) {
+  command.option("--speculate", "auto|on|off",
+                 "Run guessed tokens ahead, which changes no result (default: auto, in steps where it pays)",
+                 [&](const std::string& name) { options.speculation = speculation_named(name); });
+}
+
 void add_run_flags(Command& command, RunOptions& options) {
   add_device_flags(command, options);
   command.heading("Ranks, memory and batching");

@@ -20,6 +20,7 @@ void add_tokenizer_flag(Command& command, RunOptions& options);
 
 // The device flags, and those for the rank layout, memory, batching, the profile and the watchdog.
 void add_run_flags(Command& command, RunOptions& options);
+void add_speculation_flag(Command& command, RunOptions& options);
 
 // "12G", "512MiB", "1.5 GB" or plain bytes. K, M, G and T are powers of 1000; KiB and so on, of 1024.
 int64_t parse_size(const std::string& text);

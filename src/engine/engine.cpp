@@ -27,6 +27,12 @@ Engine::Engine(StepRunner& runner, const SchedulerOptions& options, const ModelI
       context_{model.vocab, all_end_tokens(model, tokenizer), tokenizer, grammars},
       start_token_(model.start_token) {}
 
+void Engine::speculate(std::unique_ptr<Guesser> guesser, const std::optional<StepCosts>& costs) {
+  guesser_ = std::move(guesser);
+  context_.guesser = guesser_.get();
+  speculator_.emplace(costs);
+}
+
 void Engine::submit(Request request, OnResult on_result, Generation::OnText on_text) {
   if (request.prompt.empty() && start_token_) request.prompt = {*start_token_};
   const uint64_t id = next_request_++;
@@ -64,7 +70,8 @@ void Engine::step() {
     runner_.keep_alive();
     return;
   }
-  // Beams cannot be planned until their last results are back. A step started now would run without them.
+  // Beams, and sequences that ran guesses, cannot be planned until their last results are back. A step
+  // started now would run without them.
   const bool must_wait = runner_.runs_ahead() && !in_flight_.empty() && !in_flight_.back().next_may_run_ahead;
   if (must_wait || !start_forward()) {
     if (in_flight_.empty()) fail("internal error: {} requests are open, but none can run", active_.size());
@@ -84,15 +91,26 @@ void Engine::step() {
 bool Engine::start_forward() {
   scheduler_.plan(!in_flight_.empty(), order_, outputs_);
   if (order_.batch.runs.empty()) return false;
+  guesses_ = add_guesses();
   runner_.forward(order_);
+  stats_.guessed_tokens += guesses_;
   ++stats_.steps;
   stats_.computed_tokens += std::ssize(order_.batch.tokens);
   return true;
 }
 
+int64_t Engine::add_guesses() {
+  const auto ask = [this](const Sequence& sequence, const GuessLimits& limits) {
+    return active_.at(sequence.request_id).generation->guess(sequence.index, limits);
+  };
+  if (!speculator_ || !speculator_->choose(scheduler_.decoding(), std::ssize(order_.batch.tokens), ask))
+    return 0;
+  return scheduler_.add_guesses(order_);
+}
+
 void Engine::request_samples() {
   StepSamples& step = in_flight_.emplace_back();
-  step.next_may_run_ahead = runner_.runs_ahead();
+  step.next_may_run_ahead = runner_.runs_ahead() && guesses_ == 0;
   for (int32_t row = 0; row < std::ssize(outputs_); ++row) {
     const auto found =
         active_.find(outputs_[row].request_id);  // It may have ended since the step was planned.
@@ -112,11 +130,13 @@ void Engine::collect() {
     later = later.subspan(alternatives.size());
     const auto found = active_.find(owner.request_id);
     if (found == active_.end()) continue;  // It failed on an earlier answer.
+    Generation& generation = *found->second.generation;
+    if (!generation.awaits(owner)) continue;
+    if (owner.guesses_before > 0) ++stats_.accepted_tokens;
     if (owner.purpose == SampleOwner::Purpose::NextToken) {
       ++stats_.generated_tokens;
       if (!std::exchange(found->second.prefilled, true)) ++stats_.prefilled_requests;
     }
-    Generation& generation = *found->second.generation;
     generation.answer(owner, results_.winners[i], alternatives);
     if (!generation.done()) continue;
     const auto ended = active_.extract(found);

@@ -7,6 +7,7 @@
 
 #include "engine/decoding/generation.h"
 #include "engine/scheduling/scheduler.h"
+#include "engine/speculation/speculator.h"
 #include "engine/step_runner.h"
 #include "models/model_info.h"
 
@@ -14,11 +15,13 @@ namespace lockstep {
 
 struct EngineStats {
   int64_t steps = 0;
-  int64_t computed_tokens = 0;   // Rows run through the model.
+  int64_t computed_tokens = 0;   // Rows run through the model, those of guesses too.
   int64_t generated_tokens = 0;  // Counting every beam.
   int64_t prefilled_requests = 0;
   int64_t reused_tokens = 0;  // Prompt tokens that came from the prefix cache.
   int64_t preemptions = 0;
+  int64_t guessed_tokens = 0;   // Those that were run.
+  int64_t accepted_tokens = 0;  // Those of them that were right, and so each saved their sequence a step.
 };
 
 // Runs requests by continuous batching. It lives on one rank, and is used from one thread.
@@ -31,6 +34,9 @@ class Engine {
 
   // They apply to all requests from now on, and must outlive them.
   void apply_rules(const ExtraRules& rules) { context_.rules = &rules; }
+  // Runs guessed tokens too, in steps where they pay by `costs`, or without those in all. Call it at most
+  // once, before the first request.
+  void speculate(std::unique_ptr<Guesser> guesser, const std::optional<StepCosts>& costs);
 
   // `on_result` is called once, from step(); or at once for a request that is refused or asks for nothing.
   // `on_text` gets the text of a request with one sample as it becomes final.
@@ -60,6 +66,7 @@ class Engine {
   };
 
   bool start_forward();
+  int64_t add_guesses();
   void request_samples();
   void collect();
 
@@ -69,10 +76,13 @@ class Engine {
   RequestLimits limits_;
   DecodingContext context_;
   std::optional<int32_t> start_token_;
+  std::unique_ptr<Guesser> guesser_;
+  std::optional<Speculator> speculator_;
   uint64_t next_request_ = 0;
   std::unordered_map<uint64_t, Active> active_;
   ForwardOrder order_;                      // Of the latest step.
   std::vector<Scheduler::Output> outputs_;  // Its rows of logits.
+  int64_t guesses_ = 0;                     // Among its tokens.
   std::deque<StepSamples> in_flight_;       // Of each step whose answers are not yet collected, oldest first.
   SampleResults results_;
   EngineStats stats_;

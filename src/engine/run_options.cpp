@@ -49,4 +49,11 @@ Quantization quantization_named(const std::string& name) {
   return *quantization;
 }
 
+Speculation speculation_named(const std::string& name) {
+  if (name == "auto") return Speculation::Auto;
+  if (name == "on") return Speculation::On;
+  if (name == "off") return Speculation::Off;
+  fail("expected auto, on or off, found \"{}\"", excerpt(name));
+}
+
 }  // namespace lockstep

@@ -10,6 +10,8 @@ namespace lockstep {
 
 enum class Device { Auto, Cuda, Cpu };
 
+enum class Speculation { Auto, On, Off };
+
 // Only with the first are weights downloaded, and may the model be loaded.
 enum class WeightFiles { Needed, CheckedIfThere, Ignored };
 
@@ -49,6 +51,7 @@ struct RunOptions {
   double memory_share = 1;  // Of the free memory; it too can only lower the default.
   bool prefix_reuse = true;
   bool fixed_batches = false;
+  Speculation speculation = Speculation::Auto;
 
   std::string gemm_profile;
   double watchdog_seconds = Watchdog::kDefaultLimit;
@@ -59,5 +62,6 @@ Device device_named(const std::string& name);
 std::optional<DType> dtype_named(const std::string& name);
 std::optional<KvType> kv_type_named(const std::string& name);
 Quantization quantization_named(const std::string& name);
+Speculation speculation_named(const std::string& name);
 
 }  // namespace lockstep

@@ -228,8 +228,9 @@ void JobLeader::answer_all(Session& session, Engine& engine, LookAhead& ahead) {
     writer_->submit(summary_.earlier_attempts + work);
     if (!progress.due()) continue;
     // The first leaves out the prompts that still run, and the second those that came from the cache.
+    const int64_t wrong_guesses = stats_.guessed_tokens - stats_.accepted_tokens;
     const int64_t prompt_tokens =
-        std::max(work.prompt_tokens, stats_.computed_tokens - stats_.generated_tokens);
+        std::max(work.prompt_tokens, stats_.computed_tokens - stats_.generated_tokens - wrong_guesses);
     progress.show(writer_->tally().results - kept_.tally.results, prompt_tokens, stats_.generated_tokens);
   }
   dispatcher.dismiss();
@@ -246,7 +247,9 @@ Work JobLeader::work_so_far() const {
           .steps = stats_.steps,
           .computed_tokens = stats_.computed_tokens,
           .prefix_hit_tokens = stats_.reused_tokens,
-          .preemptions = stats_.preemptions};
+          .preemptions = stats_.preemptions,
+          .guessed_tokens = stats_.guessed_tokens,
+          .accepted_tokens = stats_.accepted_tokens};
 }
 
 JobSummary JobLeader::summarize() const {

@@ -145,7 +145,8 @@ EngineStats Dispatcher::stats() const {
   for (const Replica& replica : replicas_) {
     for (const auto count :
          {&EngineStats::steps, &EngineStats::computed_tokens, &EngineStats::generated_tokens,
-          &EngineStats::prefilled_requests, &EngineStats::reused_tokens, &EngineStats::preemptions}) {
+          &EngineStats::prefilled_requests, &EngineStats::reused_tokens, &EngineStats::preemptions,
+          &EngineStats::guessed_tokens, &EngineStats::accepted_tokens}) {
       total.*count += replica.stats.*count;
     }
   }

@@ -14,13 +14,16 @@ constexpr int64_t kLargestState = 16 << 20;
 
 }  // namespace
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Work, attempts, seconds, prompt_tokens, completion_tokens, steps,
-                                   computed_tokens, prefix_hit_tokens, preemptions, peak_memory_bytes)
+// A count that a state lacks is 0.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(Work, attempts, seconds, prompt_tokens, completion_tokens,
+                                                steps, computed_tokens, prefix_hit_tokens, preemptions,
+                                                guessed_tokens, accepted_tokens, peak_memory_bytes)
 
 Work Work::operator+(const Work& more) const {
   Work sum = *this;
-  for (const auto count : {&Work::attempts, &Work::prompt_tokens, &Work::completion_tokens, &Work::steps,
-                           &Work::computed_tokens, &Work::prefix_hit_tokens, &Work::preemptions})
+  for (const auto count :
+       {&Work::attempts, &Work::prompt_tokens, &Work::completion_tokens, &Work::steps, &Work::computed_tokens,
+        &Work::prefix_hit_tokens, &Work::preemptions, &Work::guessed_tokens, &Work::accepted_tokens})
     sum.*count += more.*count;
   sum.seconds += more.seconds;
   sum.peak_memory_bytes = std::max(peak_memory_bytes, more.peak_memory_bytes);

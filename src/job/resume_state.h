@@ -24,6 +24,8 @@ struct Work {
   int64_t computed_tokens = 0;
   int64_t prefix_hit_tokens = 0;
   int64_t preemptions = 0;
+  int64_t guessed_tokens = 0;
+  int64_t accepted_tokens = 0;
   int64_t peak_memory_bytes = 0;  // Rank 0's resident memory.
 
   Work operator+(const Work& more) const;

@@ -32,6 +32,8 @@ void add_work(const Work& work, OrderedJson& json) {
   json["computed_tokens"] = work.computed_tokens;
   json["steps"] = work.steps;
   json["preemptions"] = work.preemptions;
+  json["guessed_tokens"] = work.guessed_tokens;
+  json["accepted_tokens"] = work.accepted_tokens;
   json["peak_memory_bytes"] = work.peak_memory_bytes;
 }
 

@@ -89,6 +89,7 @@ int bench(World& world, Arguments& args) {
       std::max(args.shape.prompt_length, args.shape.first_prompt_length) + args.shape.output_length;
   run.load_tokenizer = false;
   run.prefix_reuse = false;
+  run.speculation = Speculation::Off;
   Session session(world, run);
   const BenchmarkReport report = run_benchmark(world, session, args.shape);
   if (world.rank() == 0) print(args.json ? as_json(report, args.shape, session) : as_text(report));

@@ -105,6 +105,7 @@ void add_generate(Command& root) {
   command.text("--summary", "FILE", "Write the closing summary as JSON", args->job.summary);
   add_request_flags(command, args->job);
   add_run_flags(command, args->run);
+  add_speculation_flag(command, args->run);
   add_vllm_flags(command, args->run, args->job, args->starts_ranks);
   command.action([args](World& world) { return generate(world, *args); });
 }

@@ -53,12 +53,14 @@ Scheduler::Handle Generation::add_sequence(int32_t index, int32_t batch_slots) {
   return sequence;
 }
 
-int32_t Generation::add_mask(const Hypothesis& hypothesis, std::vector<uint32_t>& masks) {
+int32_t Generation::add_mask(const Hypothesis& hypothesis, const SampleOwner& owner,
+                             std::vector<uint32_t>& masks) {
   const size_t first = masks.size();
   masks.resize(first + mask_words(setting_.context.vocab));
   try {
     if (result_.error.empty()) hypothesis.fill_mask(std::span(masks).subspan(first));
   } catch (const GrammarError& error) {
+    if (owner.guesses_before > 0) throw;
     result_.error = error.what();  // The request ends when this sample's answer comes.
   }
   return static_cast<int32_t>(first);
@@ -70,7 +72,7 @@ void Generation::add_sample_request(SampleRequest request, const SampleOwner& ow
   request.first_edit = static_cast<int32_t>(edits.size());
   if (edited != nullptr) edited->add_edits(request.table != kNoTable, edits);
   request.edit_count = static_cast<int32_t>(edits.size()) - request.first_edit;
-  if (edited != nullptr && edited->has_mask()) request.mask = add_mask(*edited, step.batch.masks);
+  if (edited != nullptr && edited->has_mask()) request.mask = add_mask(*edited, owner, step.batch.masks);
   step.batch.requests.push_back(request);
   step.owners.push_back(owner);
 }

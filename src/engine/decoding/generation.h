@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "engine/decoding/guesser.h"
 #include "engine/decoding/hypothesis.h"
 #include "engine/scheduling/scheduler.h"
 
@@ -13,14 +14,15 @@ struct SampleOwner {
   uint64_t request_id = 0;
   int32_t index = 0;  // Of the sample or beam.
   Purpose purpose = Purpose::NextToken;
+  int32_t guesses_before = 0;  // How many guessed tokens its row takes for granted.
 };
 
 // The sample requests of one step.
 struct StepSamples {
   SampleBatch batch;
   std::vector<SampleOwner> owners;  // One for each of batch.requests.
-  // Whether the next step may be planned before the answers are back. Beam search, which needs them to know
-  // its next tokens, turns this off.
+  // Whether the next step may be planned before the answers are back. Beams and guesses turn this off, since
+  // the answers decide which tokens run next.
   bool next_may_run_ahead = false;
 };
 
@@ -44,7 +46,11 @@ class Generation {
   // Adds at most two sample requests for row `row` of a step's logits, which follows the token at
   // output.position. A step may have several rows of one sequence.
   void request_samples(const Scheduler::Output& output, int32_t row, StepSamples& step);
+  // False for a row that follows a wrong guess. Its answer must be left out.
+  virtual bool awaits(const SampleOwner& /*owner*/) const { return true; }
   void answer(const SampleOwner& owner, const Candidate& result, std::span<const Candidate> alternatives);
+  // What may follow the tokens of one of its sequences. Needs DecodingContext::guesser.
+  virtual std::vector<Guess> guess(int32_t /*index*/, const GuessLimits& /*limits*/) { return {}; }
 
   bool done() const;
   virtual int64_t unfinished_sequences() const = 0;
@@ -62,7 +68,7 @@ class Generation {
   // A new sequence that holds the prompt. Number 0 also gives the prompt's scores, if they are wanted.
   Scheduler::Handle add_sequence(int32_t index, int32_t batch_slots);
   // `edited` is the hypothesis whose penalties and bans apply, if any do. Unless the request has a table,
-  // its penalties go as edits.
+  // its penalties go as edits. After guesses, a GrammarError is thrown, and does not fail the request.
   void add_sample_request(SampleRequest request, const SampleOwner& owner, const Hypothesis* edited,
                           StepSamples& step);
   int32_t alternative_count(int64_t wanted) const;
@@ -73,7 +79,8 @@ class Generation {
   Hypothesis start_;  // The prompt, with nothing generated.
 
  private:
-  int32_t add_mask(const Hypothesis& hypothesis, std::vector<uint32_t>& masks);  // Returns where it begins.
+  // Returns where it begins.
+  int32_t add_mask(const Hypothesis& hypothesis, const SampleOwner& owner, std::vector<uint32_t>& masks);
 
   Result result_;
   Scheduler::Handle scorer_;  // The sequence of a request that only scores its prompt.

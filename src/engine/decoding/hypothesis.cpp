@@ -79,6 +79,10 @@ void Hypothesis::add_edits(bool has_table, std::vector<LogitEdit>& edits) const 
       if (!d.ignore_eos && token >= 0 && token < context_->vocab) edits.push_back(ban(token));
     }
   }
+  if (has_table) {
+    // An edit of its own gets the token's present count, in place of the table's.
+    for (int32_t back = 1; back <= guessed_; ++back) edits.push_back({history_[history_.size() - back]});
+  }
   merge_edits(edits, first);
   counts_.penalize(has_table, edits, first);
 }
@@ -170,6 +174,11 @@ void Hypothesis::append(const Candidate& chosen, std::span<const Candidate> alte
     utf8_.finish(held_back);
     text_.append(held_back);
   }
+}
+
+void Hypothesis::append_guess(int32_t token) {
+  append({token}, {});
+  ++guessed_;
 }
 
 std::string Hypothesis::final_text_from(int64_t begin) const {

@@ -16,6 +16,12 @@ using History = SharedVector<int32_t>;
 
 bool ends_with(const History& history, std::span<const int32_t> phrase);
 
+inline bool mask_allows(std::span<const uint32_t> mask, int32_t token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
+class Guesser;
+
 // Rules that a program applies to all its requests, beyond what their fields can say.
 class ExtraRules {
  public:
@@ -34,6 +40,7 @@ struct DecodingContext {
   const Tokenizer* tokenizer = nullptr;
   GrammarCache* grammars = nullptr;  // Null without a tokenizer.
   const ExtraRules* rules = nullptr;
+  Guesser* guesser = nullptr;  // Null if nothing is guessed.
 };
 
 // One continuation of a prompt as it grows: what may come next, and whether it has ended. Copies share the
@@ -52,6 +59,8 @@ class Hypothesis {
   void fill_mask(std::span<uint32_t> mask) const;  // This and the next may throw a GrammarError.
 
   void append(const Candidate& chosen, std::span<const Candidate> alternatives);
+  // For a copy that looks ahead, and has no table of its own. Any mask must allow the token.
+  void append_guess(int32_t token);
   bool finished() const { return finished_; }
   const History& history() const { return history_; }
   int64_t length() const { return history_.size() - std::ssize(request_->prompt); }  // Of the output.
@@ -75,6 +84,7 @@ class Hypothesis {
   TokenCounts counts_;
   std::optional<NgramIndex> ngrams_;  // Kept only for no_repeat_ngram_size.
   std::optional<GrammarMatcher> grammar_;
+  int32_t guessed_ = 0;   // The last tokens of history_, which the sampler's table does not count.
   bool stopped_ = false;  // By something other than max_tokens.
   bool finished_ = false;
 };

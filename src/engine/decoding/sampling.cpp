@@ -22,16 +22,37 @@ class Sampling final : public Generation {
 
   int64_t unfinished_sequences() const override { return unfinished_; }
 
+  bool awaits(const SampleOwner& owner) const override {
+    return owner.guesses_before == 0 || samples_[owner.index].checked_guesses.has_value();
+  }
+
+  std::vector<Guess> guess(int32_t index, const GuessLimits& limits) override {
+    Sample& sample = samples_[index];
+    const int64_t room = std::ssize(request_.prompt) + decoding().max_tokens - 1 - sample.sequence->length();
+    if (room == 0) return {};
+    if (!sample.guesser) sample.guesser = setting_.context.guesser->follow(request_, index);
+    // Where the run ends in a placeholder, the first guess is for that, and only leads to the others.
+    const int64_t unknown = sample.sequence->length() - sample.hypothesis.history().size();
+    const auto most = static_cast<int32_t>(unknown + std::min<int64_t>(limits.most, room));
+    std::vector<Guess> guesses = sample.guesser->guess(sample.hypothesis, {most, limits.least_chance});
+    guesses.erase(guesses.begin(), guesses.begin() + std::min(unknown, std::ssize(guesses)));
+    return guesses;
+  }
+
  private:
   struct Sample {
     Hypothesis hypothesis;
     Scheduler::Handle sequence;  // Null once finished.
     CountTables::Claim claim;
+    std::unique_ptr<SampleGuesser> guesser;
+    // While the answers for its guesses are awaited: how many of them have a sample request.
+    std::optional<int32_t> checked_guesses;
   };
 
   void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) override {
-    auto& [hypothesis, sequence, claim] = samples_[output.index];
+    auto& [hypothesis, sequence, claim, guesser, checked_guesses] = samples_[output.index];
     if (!sequence) return;  // The step ran ahead, and the token before this row turned out to be the last.
+    if (checked_guesses) return;  // The row of a guess, which was dealt with along with the first.
     const Decoding& d = decoding();
     const bool greedy = d.temperature < kColdestTemperature || d.top_k == 1 || d.top_p == 0;
     add_sample_request(
@@ -48,14 +69,44 @@ class Sampling final : public Generation {
              setting_.tables.bring_up_to_date(claim, hypothesis.counts(), hypothesis.history(), step.batch),
          .penalties = hypothesis.counts().penalties()},
         {output.request_id, output.index}, &hypothesis, step);
+    if (!sequence->guesses.empty()) checked_guesses = request_after_guesses(samples_[output.index], step);
     // A placeholder gives the sequence work for the next step. The answer replaces it.
     if (step.next_may_run_ahead && hypothesis.length() + 1 < d.max_tokens)
       sequence->tokens.push_back(sampled_token(step.batch.requests.size() - 1));
   }
 
+  // Follows the step's latest request with one for the row of each guess, as if it and those before it were
+  // right. Returns how many: it stops at a guess that the mask forbids or that would end the output.
+  int32_t request_after_guesses(const Sample& sample, StepSamples& step) {
+    Hypothesis ahead = sample.hypothesis;
+    SampleOwner owner = step.owners.back();
+    try {
+      for (const int32_t token : sample.sequence->guesses) {
+        SampleRequest request = step.batch.requests.back();
+        if (request.mask != kNoMask && !mask_allows(std::span(step.batch.masks).subspan(request.mask), token))
+          break;
+        ahead.append_guess(token);
+        if (ahead.finished()) break;
+        ++request.row;
+        ++request.position;
+        ++owner.guesses_before;
+        add_sample_request(request, owner, &ahead, step);
+      }
+    } catch (const GrammarError&) {
+      return step.owners.back()
+          .guesses_before;  // If the sample really gets that far, it meets the error itself.
+    }
+    return owner.guesses_before;
+  }
+
   void answer_next(const SampleOwner& owner, const Candidate& result,
                    std::span<const Candidate> alternatives) override {
-    auto& [hypothesis, sequence, claim] = samples_[owner.index];
+    auto& [hypothesis, sequence, claim, guesser, checked_guesses] = samples_[owner.index];
+    const int32_t accepted = owner.guesses_before;
+    if (checked_guesses && (accepted == *checked_guesses || result.token != sequence->guesses[accepted])) {
+      setting_.scheduler.settle(*sequence, accepted);
+      checked_guesses.reset();
+    }
     const int64_t position = std::ssize(request_.prompt) + hypothesis.length();
     if (position == sequence->length()) sequence->tokens.push_back({});
     sequence->tokens.set(position, result.token);
@@ -67,6 +118,8 @@ class Sampling final : public Generation {
     }
     if (hypothesis.finished()) {
       sequence.reset();
+      guesser.reset();
+      if (setting_.context.guesser != nullptr) setting_.context.guesser->note_output(hypothesis);
       --unfinished_;
     }
   }

@@ -11,7 +11,7 @@ namespace {
 
 // Enough for a decode step to go to cuBLASLt, and a size that is not padded.
 constexpr int kManySequences = 24;
-constexpr int kDecodedTokens = 9;  // By the first sequence, which must keep room for them.
+constexpr int kDecodedTokens = 12;  // By the first sequence, which must keep room for them.
 
 // How many more tokens each sequence is to have.
 using Lengths = std::vector<int64_t>;
@@ -92,6 +92,7 @@ TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range toke
   Lengths mixed(few, 1);
   mixed[0] = prompt;
   planner.add(mixed);
+  planner.add(Lengths(few, 3));  // As with guessed tokens.
   planner.add({1});
   planner.add(Lengths(kManySequences, 1));
   // A GPU runs a size plainly once, then records it and replays the recording.

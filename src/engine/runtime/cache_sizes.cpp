@@ -6,6 +6,8 @@ namespace lockstep {
 namespace {
 
 constexpr int64_t kMostIdleTokens = 8192;
+// Of recurrent state, for sequences that run guesses. Guessing seldom pays in a larger batch.
+constexpr int64_t kMostStateCopies = 16;
 // Of the spare memory, for a group that takes it from pages which the longest sequence lacks.
 constexpr double kLesserShare = 1.0 / 8;
 
@@ -23,7 +25,8 @@ Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind
   const int64_t batch = limits.runs;
   if (kind == CacheKind::Slots) {
     const int64_t idle = std::max<int64_t>(4, batch / 2);
-    return {batch + reuse, batch + reuse, batch + reuse * idle, idle};
+    const int64_t copies = q.options.speculation == Speculation::Off ? 0 : std::min(batch, kMostStateCopies);
+    return {batch + reuse, batch + reuse, batch + copies + reuse * idle, idle};
   }
   const int64_t whole = ceil_div(limits.positions, kPageTokens);
   const int64_t kept =
@@ -96,7 +99,7 @@ void enlarge_cache(const PlanQuestion& q, std::vector<MemoryPlan>& plans) {
   const Demand& pages = demands[CacheKind::Pages];
   const Demand& window = demands[CacheKind::Window];
   Spender spender(q, plans);
-  // More state slots only keep prefixes, while more pages let more sequences run.
+  // More state slots only keep prefixes and serve guesses, while more pages let more sequences run.
   spender.grow(CacheKind::Slots, demands[CacheKind::Slots].most,
                q.source.info().has_attention() ? kLesserShare : 1);
 

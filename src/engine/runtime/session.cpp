@@ -9,8 +9,10 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "engine/gpu_check/gpu_check.h"
+#include "engine/runtime/cost_estimate.h"
 #include "engine/runtime/device.h"
 #include "engine/runtime/profile.h"
+#include "engine/speculation/lookup_guesser.h"
 #include "models/loading/adapter.h"
 #include "models/loading/given_tokenizer.h"
 
@@ -175,6 +177,11 @@ void Session::run(const std::function<void(Engine&)>& lead) {
   load();
   if (layout_.leads()) {
     Engine engine(*runner_, plan_->scheduler, info(), request_limits(), tokenizer_.get(), grammars_.get());
+    if (options_.speculation != Speculation::Off) {
+      std::optional<StepCosts> costs;
+      if (options_.speculation == Speculation::Auto) costs = estimate_step_costs(*plan_, info(), *backend_);
+      engine.speculate(make_lookup_guesser(info().vocab, tokenizer_.get()), costs);
+    }
     lead(engine);
     while (!engine.idle()) engine.step();
     runner_->stop();

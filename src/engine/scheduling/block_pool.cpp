@@ -14,10 +14,14 @@ constexpr int64_t kPatience = 16;
 BlockPool::BlockPool(int32_t capacity, int32_t idle_limit) : capacity_(capacity), idle_limit_(idle_limit) {}
 
 int32_t BlockPool::take() {
-  if (available() == 0) fail("internal error: all {} blocks of the cache are in use", capacity_);
   ++takes_;
   while (!idle_.empty() && takes_ - blocks_[idle_.front()].idle_since > kPatience * idle_limit_)
     evict_oldest();
+  return borrow();
+}
+
+int32_t BlockPool::borrow() {
+  if (available() == 0) fail("internal error: all {} blocks of the cache are in use", capacity_);
   // The limit is there to leave memory untouched, so it applies only now. Until a block is needed, a prefix
   // of any length stays whole for the sequences that wait for it.
   if (free_.empty() && std::ssize(blocks_) < capacity_ && std::ssize(idle_) <= idle_limit_) {

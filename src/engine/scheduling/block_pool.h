@@ -31,6 +31,8 @@ class BlockPool {
   int32_t holders(int32_t block) const { return blocks_[block].holders; }
 
   int32_t take();  // Needs available() > 0.
+  // As take(), for a block that comes back after a step. Idle blocks grow no older by it.
+  int32_t borrow();
   void retain(int32_t block);
   void release(int32_t block);
 

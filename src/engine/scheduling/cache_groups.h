@@ -67,6 +67,10 @@ class CacheGroup {
   virtual void publish_prefixes(Sequence& sequence) = 0;
   virtual void drop_unneeded(Sequence& /*sequence*/) {}
   virtual void fork(const Sequence& parent, Sequence& child) = 0;
+  virtual int64_t room_for_guesses(const Sequence& sequence, int64_t spare_blocks) const = 0;
+  virtual void prepare_guesses(Sequence& sequence) = 0;
+  // Returns how many tokens it still has of the sequence, after giving up the guesses past `accepted`.
+  virtual int32_t settle(Sequence& sequence, int32_t accepted) = 0;
   void release(Sequence& sequence);
 
   CacheKind kind() const { return setting_.kind; }

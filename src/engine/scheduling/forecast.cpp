@@ -122,6 +122,11 @@ bool Forecast::has_room_for(const Entry& entry, const PerCache<int32_t>& availab
   });
 }
 
+int64_t Forecast::pages_to_come(const Entry& entry, CacheKind kind) const {
+  const Claim& claim = entry.claims[kind];
+  return std::max<int64_t>(0, std::llround(pages_at(claim, last_length(entry.sequence))) - claim.held);
+}
+
 // Sequences that start together and are alike peak together, and leave room for the next wave all at once.
 // The cache then holds as many as fit at their longest. Evenly spaced, it holds as many as fit at their mean.
 bool Forecast::ends_in_a_crowd(const Entry& entry, int64_t rivals) const {

@@ -34,6 +34,8 @@ class Forecast {
   // Whether so many sequences will end about when a new entry does, that it had better start later.
   // `rivals` is how many like it could run at once, given the pages.
   bool ends_in_a_crowd(const Entry& entry, int64_t rivals) const;
+  // The pages that an entry will take, beyond those that it holds, if it runs to its longest.
+  int64_t pages_to_come(const Entry& entry, CacheKind kind) const;
 
  private:
   // The pages held during one span of steps.

@@ -84,6 +84,22 @@ class SharedPages : public CacheGroup {
     for (const int32_t page : held(child).blocks) pool_.retain(page);
   }
 
+  int64_t room_for_guesses(const Sequence& sequence, int64_t spare_blocks) const override {
+    return (end_page(sequence) + spare_blocks) * kPageTokens - sequence.computed;
+  }
+
+  void prepare_guesses(Sequence& sequence) override {
+    own_pages_until(sequence, sequence.computed + static_cast<int32_t>(sequence.guesses.size()));
+  }
+
+  // What wrong guesses wrote into the last page lies past the sequence's end, where nothing reads it.
+  int32_t settle(Sequence& sequence, int32_t accepted) override {
+    const int32_t kept = sequence.computed + accepted;
+    std::vector<int32_t>& pages = held(sequence).blocks;
+    for (; end_page(sequence) > ceil_div(kept, kPageTokens); pages.pop_back()) pool_.release(pages.back());
+    return kept;
+  }
+
  protected:
   // The first page that the tokens from `position` on read.
   virtual int32_t first_needed(int32_t position) const = 0;

@@ -14,6 +14,8 @@ namespace {
 // computed twice. That risk is most worth taking in a job of one wave, whose steps caution would double.
 constexpr int32_t kHopeForWholeQueue = 256;
 constexpr int32_t kHopeForLongQueue = 2048;
+// With recurrent state a run grows with each wrong guess, until it runs without any.
+constexpr int32_t kLongestRunBeforeGuesses = 32;
 
 }  // namespace
 
@@ -80,6 +82,7 @@ void Scheduler::start(Sequence& sequence) {
 }
 
 void Scheduler::stop(Sequence& sequence) {
+  if (!sequence.guesses.empty()) settle(sequence, 0);
   sequence.running = false;
   batch_slots_taken_ -= sequence.batch_slots;
   running_.erase(std::ranges::lower_bound(running_, &sequence, Sequence::Older()));
@@ -123,18 +126,24 @@ void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Outp
   batch_->output_rows.clear();
   outputs.clear();
   order.copies.clear();
+  planned_.clear();
+  decoding_.clear();
   most_runs_ = ceil_div(std::min<int64_t>(options_.limits.runs, running_.size() + waiting_.size()),
                         options_.micro_batches);
 
   for (Sequence* sequence : running_) {
+    if (!sequence->guesses.empty()) continue;  // It may yet have to go back to the start of its run.
     sequence->computed_before_step = sequence->computed;
     cache_.publish_prefixes(*sequence);
     cache_.drop_unneeded(*sequence);
     note_output(*sequence);
   }
   restart_long_sequences();
-  plan_running();
-  plan_waiting();
+  if (plan_running()) {
+    plan_waiting();
+  } else {
+    decoding_.clear();  // More guesses would prolong the wait.
+  }
   // A beam search advances only when all its beams have run. If every running sequence waits for a beam that
   // cannot be admitted, preempt until one can.
   while (batch_->runs.empty() && !results_pending && !running_.empty() &&
@@ -145,15 +154,20 @@ void Scheduler::plan(bool results_pending, ForwardOrder& order, std::vector<Outp
   if (!batch_->runs.empty()) std::swap(order.copies, cache_.copies());
 }
 
-void Scheduler::plan_running() {
+// Returns false if a sequence must wait for the blocks of guesses that are out.
+bool Scheduler::plan_running() {
   // Preempting takes from the back, so it never undoes a run of this step.
   for (size_t i = 0; i < running_.size(); ++i) {
     Sequence& sequence = *running_[i];
     if (!sequence.has_work()) continue;
-    if (!step_has_room_for(sequence)) return;
-    while (sequence.running && !cache_.make_room(sequence)) preempt_youngest();
+    if (!step_has_room_for(sequence)) break;
+    while (sequence.running && !cache_.make_room(sequence)) {
+      if (unsettled_ > 0) return false;
+      preempt_youngest();
+    }
     if (sequence.running) add_run(sequence);
   }
+  return true;
 }
 
 void Scheduler::plan_waiting() {
@@ -178,7 +192,7 @@ void Scheduler::plan_waiting() {
     waiting_.erase(&sequence);
     start(sequence);
     add_run(sequence);
-    if (!fills_batch) add_to_forecast(std::array{&sequence});
+    if (!fills_batch) forecast_.add(entry_of_running(std::array{&sequence}));
   }
 }
 
@@ -192,18 +206,22 @@ void Scheduler::note_output(const Sequence& sequence) {
 
 void Scheduler::forecast_running(std::optional<int32_t> hope) {
   forecast_.clear(hope);
+  for_each_running([&](const Forecast::Entry& entry) { forecast_.add(entry); });
+}
+
+void Scheduler::for_each_running(const std::function<void(const Forecast::Entry&)>& visit) const {
   // The beams of a search are neighbours, being of one request.
   for (auto first = running_.begin(); first != running_.end();) {
     const auto end = std::find_if(first, running_.end(),
                                   [&](const Sequence* other) { return other->growth != (*first)->growth; });
-    add_to_forecast({first, end});
+    visit(entry_of_running({first, end}));
     first = end;
   }
 }
 
-void Scheduler::add_to_forecast(std::span<Sequence* const> beams) {
+Forecast::Entry Scheduler::entry_of_running(std::span<Sequence* const> beams) const {
   const Sequence& first = *beams[0];
-  forecast_.add({first, first.length() - first.computed_before_step, cache_.claims_of_running(beams)});
+  return {first, first.length() - first.computed_before_step, cache_.claims_of_running(beams)};
 }
 
 Forecast::Entry Scheduler::entry_of_waiting(const Sequence& sequence, int32_t reusable) const {
@@ -284,6 +302,9 @@ void Scheduler::add_run(Sequence& sequence) {
     outputs_->push_back({sequence.request_id, sequence.index, position});
   }
   sequence.computed = end;
+  planned_.push_back(&sequence);
+  if (begin >= sequence.growth->prompt && end == sequence.length() && end - begin <= kLongestRunBeforeGuesses)
+    decoding_.push_back(&sequence);
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "engine/scheduling/forecast.h"
@@ -25,6 +26,8 @@ struct SchedulerOptions {
 //    are short, or if no other is running.
 //  - Each position from next_output on is output exactly once, however often its sequence is preempted.
 //  - No step writes a page that two sequences hold.
+//  - Guesses take only what a planned step leaves over, and only while the cache has room for all running
+//    sequences at their longest. Nothing is preempted while guesses are out.
 class Scheduler {
  public:
   struct Remove {
@@ -55,6 +58,14 @@ class Scheduler {
   // Fills in the copies and the batch, which is empty if nothing can run. `results_pending` says that a step
   // in flight may yet give running sequences work or end them.
   void plan(bool results_pending, ForwardOrder& order, std::vector<Output>& outputs);
+  // Those of the planned step whose runs end in a generated token, and so could go on with guesses.
+  std::span<Sequence* const> decoding() const { return decoding_; }
+  // Adds their Sequence::guesses to that step, each with a row of logits, after cutting them to what fits.
+  // Returns how many that is.
+  int64_t add_guesses(ForwardOrder& order);
+  // For every sequence that ran guesses, before it is given more work: the first `accepted` are its next
+  // tokens.
+  void settle(Sequence& sequence, int32_t accepted);
 
   const SchedulerOptions& options() const { return options_; }
   int64_t waiting() const { return std::ssize(waiting_); }
@@ -68,17 +79,21 @@ class Scheduler {
   void preempt_youngest();
   bool has_turned_long(const Sequence& sequence) const;
   void restart_long_sequences();
-  void plan_running();
+  bool plan_running();
   void plan_waiting();
   void note_output(const Sequence& sequence);
   void forecast_running(std::optional<int32_t> hope = {});
-  void add_to_forecast(std::span<Sequence* const> beams);
+  void for_each_running(const std::function<void(const Forecast::Entry&)>& visit) const;
+  Forecast::Entry entry_of_running(std::span<Sequence* const> beams) const;
   Forecast::Entry entry_of_waiting(const Sequence& sequence, int32_t reusable) const;
   bool may_hope_to_fill_batch();
   bool has_room_to_grow(const Sequence& sequence, int32_t reusable);
   bool awaits_shared_prefix(const Sequence& sequence, int32_t reusable) const;
   bool step_has_room_for(const Sequence& sequence) const;
   void add_run(Sequence& sequence);
+  PerCache<int64_t> blocks_to_come();
+  int64_t fit_guesses();
+  void lay_out_with_guesses();
 
   SchedulerOptions options_;
   SequenceCache cache_;
@@ -92,11 +107,14 @@ class Scheduler {
   uint64_t next_serial_ = 0;
   int64_t reused_tokens_ = 0;
   int64_t preemptions_ = 0;
+  int64_t unsettled_ = 0;  // Sequences whose guesses are out.
 
   // The step being planned.
   Batch* batch_ = nullptr;
   std::vector<Output>* outputs_ = nullptr;
   int64_t most_runs_ = 0;
+  std::vector<Sequence*> planned_;  // One for each run.
+  std::vector<Sequence*> decoding_;
 };
 
 }  // namespace lockstep

@@ -18,7 +18,7 @@ struct Prefix {
 
 // What a sequence has in one cache group.
 struct Holding {
-  std::vector<int32_t> blocks;  // Its pages, or its one state slot.
+  std::vector<int32_t> blocks;  // Its pages; or its state slot, and a copy while guesses are out.
   int32_t dropped = 0;          // The pages before blocks[0], which a window has left behind.
   int32_t next_prefix = 0;      // The index in Sequence::prefixes of the next to consider publishing.
 };
@@ -39,12 +39,15 @@ struct Growth {
   bool could_stop_early() const { return noted > output.fewest && noted < output.most; }
 };
 
-// One sample or beam, as the scheduler sees it. Its owner appends to `tokens` and sets `index`; the rest is
-// the scheduler's.
+// One sample or beam, as the scheduler sees it. Its owner appends to `tokens`, and sets `index` and
+// `guesses`; the rest is the scheduler's.
 struct Sequence {
   SharedVector<int32_t> tokens;
   uint64_t request_id = 0;  // Lower is older, and goes first.
   int32_t index = 0;        // Among its request's samples or beams.
+  // Run after `tokens` in the latest step that has it, until Scheduler::settle(). No count below includes
+  // them.
+  std::vector<int32_t> guesses;
 
   uint64_t serial = 0;
   int32_t next_output = 0;  // The first position whose logits are wanted, and in no step yet.

@@ -119,6 +119,25 @@ void SequenceCache::release(Sequence& sequence) {
   sequence.computed = sequence.computed_before_step = 0;
 }
 
+int64_t SequenceCache::room_for_guesses(const Sequence& sequence, const PerCache<int64_t>& reserved) const {
+  int64_t room = INT32_MAX;
+  for (const auto& group : groups_) {
+    const int64_t spare = group->blocks_available() - reserved[group->kind()];
+    room = std::min(room, spare < 0 ? 0 : group->room_for_guesses(sequence, spare));
+  }
+  return room;
+}
+
+void SequenceCache::prepare_guesses(Sequence& sequence) {
+  for (const auto& group : groups_) group->prepare_guesses(sequence);
+}
+
+void SequenceCache::settle(Sequence& sequence, int32_t accepted) {
+  int32_t kept = sequence.computed + accepted;
+  for (const auto& group : groups_) kept = std::min(kept, group->settle(sequence, accepted));
+  sequence.computed = kept;
+}
+
 int32_t SequenceCache::blocks_in_use() const {
   int32_t blocks = 0;
   for (const auto& group : groups_) blocks += group->blocks_in_use();

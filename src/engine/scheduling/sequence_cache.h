@@ -44,6 +44,13 @@ class SequenceCache {
   void fork(const Sequence& parent, Sequence& child);
   void release(Sequence& sequence);
 
+  // How many guesses could follow its planned run, if `reserved` of the available blocks are to stay so.
+  int64_t room_for_guesses(const Sequence& sequence, const PerCache<int64_t>& reserved) const;
+  // Takes the blocks to run Sequence::guesses, and to take them back.
+  void prepare_guesses(Sequence& sequence);
+  // Keeps the first `accepted` guesses as computed tokens, as far as all groups can.
+  void settle(Sequence& sequence, int32_t accepted);
+
   int32_t blocks_in_use() const;
   PerCache<int32_t> blocks_available() const;
   // The copies that the next step must begin with.

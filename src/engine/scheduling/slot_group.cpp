@@ -56,6 +56,27 @@ class SlotGroup final : public CacheGroup {
     held(child) = {.blocks = {copy_of(held(parent).blocks[0])}, .next_prefix = held(parent).next_prefix};
   }
 
+  int64_t room_for_guesses(const Sequence&, int64_t spare_blocks) const override {
+    return spare_blocks > 0 ? INT32_MAX : 0;
+  }
+
+  void prepare_guesses(Sequence& sequence) override {
+    std::vector<int32_t>& slots = held(sequence).blocks;
+    slots.push_back(pool_.borrow());
+    setting_.copies.push_back({kind(), slots[0], slots[1]});
+  }
+
+  // State cannot be wound back to the middle of a run. After a wrong guess the copy from before the step
+  // takes over, and the tokens that were right run again, at the head of the next run.
+  int32_t settle(Sequence& sequence, int32_t accepted) override {
+    std::vector<int32_t>& slots = held(sequence).blocks;
+    const bool all_right = accepted == std::ssize(sequence.guesses);
+    if (!all_right) std::swap(slots[0], slots[1]);
+    pool_.release(slots[1]);
+    slots.pop_back();
+    return all_right ? sequence.computed + accepted : sequence.computed_before_step;
+  }
+
  private:
   // Whether some other prompt has prefix i but not the next, and there is no snapshot for it yet.
   bool deserves_snapshot(const Sequence& sequence, int32_t i) const {

@@ -100,12 +100,11 @@ bool Engine::start_forward() {
 }
 
 int64_t Engine::add_guesses() {
-  const auto ask = [this](const Sequence& sequence, const GuessLimits& limits) {
-    return active_.at(sequence.request_id).generation->guess(sequence.index, limits);
-  };
-  if (!speculator_ || !speculator_->choose(scheduler_.decoding(), std::ssize(order_.batch.tokens), ask))
-    return 0;
-  return scheduler_.add_guesses(order_);
+  if (!speculator_) return 0;
+  return speculator_->add_guesses(
+      scheduler_, order_, [this](const Sequence& sequence, const GuessLimits& limits) {
+        return active_.at(sequence.request_id).generation->guess(sequence.index, limits);
+      });
 }
 
 void Engine::request_samples() {

@@ -87,10 +87,11 @@ bool Forecast::all_spans(const Entry& entry, Visit visit) const {
   const int64_t last = last_length(sequence);
   const int64_t steps = steps_left(entry);
   const double scale = 1 / survival(sequence, sequence.length());
+  const int64_t ahead = sequence.length() + std::ssize(sequence.guesses);  // Those that are out may be right.
   for (int64_t span = 0, begin = 0; begin < steps; ++span) {
     const int64_t end = begin + std::max<int64_t>(4, begin / 8);
     const double chance = scale * survival(sequence, std::min(sequence.length() + begin, last));
-    if (!visit(span, std::min(sequence.length() + end, last), chance)) return false;
+    if (!visit(span, std::min(ahead + end, last), chance)) return false;
     begin = end;
   }
   return true;

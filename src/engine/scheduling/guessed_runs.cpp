@@ -6,6 +6,11 @@
 
 namespace lockstep {
 
+int64_t Scheduler::spare_rows() const {
+  const StepLimits& limits = options_.limits;
+  return std::min(limits.rows - std::ssize(batch_->tokens), limits.outputs - std::ssize(*outputs_));
+}
+
 int64_t Scheduler::add_guesses(ForwardOrder& order) {
   const int64_t count = fit_guesses();
   if (count == 0) return 0;
@@ -40,8 +45,6 @@ PerCache<int64_t> Scheduler::blocks_to_come() {
 int64_t Scheduler::fit_guesses() {
   const StepLimits& limits = options_.limits;
   const PerCache<int64_t> reserved = blocks_to_come();
-  const int64_t rows =
-      std::min(limits.rows - std::ssize(batch_->tokens), limits.outputs - std::ssize(*outputs_));
   int64_t page_groups = 0;
   for (const CacheKind kind : {CacheKind::Pages, CacheKind::Window})
     page_groups += options_.cache.groups[kind].blocks > 0 ? 1 : 0;
@@ -55,8 +58,8 @@ int64_t Scheduler::fit_guesses() {
     const int64_t length = sequence->length();
     const int64_t pages = ceil_div(length, kPageTokens);
     int64_t count =
-        std::min({std::ssize(sequence->guesses), rows - added, (pages + listable) * kPageTokens - length,
-                  cache_.room_for_guesses(*sequence, reserved)});
+        std::min({std::ssize(sequence->guesses), spare_rows() - added,
+                  (pages + listable) * kPageTokens - length, cache_.room_for_guesses(*sequence, reserved)});
     if (options_.short_length > 0 && !sequence->is_long)
       count = std::min(count, options_.short_length - length);
     sequence->guesses.resize(count);

@@ -60,6 +60,7 @@ class Scheduler {
   void plan(bool results_pending, ForwardOrder& order, std::vector<Output>& outputs);
   // Those of the planned step whose runs end in a generated token, and so could go on with guesses.
   std::span<Sequence* const> decoding() const { return decoding_; }
+  int64_t spare_rows() const;  // How many more that step could have, each with logits.
   // Adds their Sequence::guesses to that step, each with a row of logits, after cutting them to what fits.
   // Returns how many that is.
   int64_t add_guesses(ForwardOrder& order);

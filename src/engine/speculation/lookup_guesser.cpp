@@ -11,8 +11,8 @@ namespace {
 
 // An index takes 22 bytes for each token that it can hold.
 constexpr int64_t kEarlierTokens = 1 << 18;
-constexpr int64_t kMostOwnTokens = 1 << 17;
-constexpr int64_t kRoomForOutput = 4096;
+constexpr int64_t kMostOwnTokens = 1 << 16;
+constexpr int64_t kRoomForOutput = 2048;
 // The end of a prompt is kept with its output, so that outputs' first tokens can be guessed too.
 constexpr int64_t kKeptOfPrompt = 4;
 // A copy that was broken off, as by a corrected word, is sought again within this many tokens.
@@ -62,9 +62,9 @@ class SampleLookup final : public SampleGuesser {
   void catch_up(const Hypothesis& hypothesis) {
     const History& history = hypothesis.history();
     const int64_t first_learnt = history.size() - std::min(hypothesis.length(), kMostLearnt);
-    while (own_.size() < history.size()) {
-      const int32_t token = history[own_.size()];
-      if (own_.size() < first_learnt) {
+    for (seen_ = std::max(seen_, history.size() - kMostOwnTokens); seen_ < history.size(); ++seen_) {
+      const int32_t token = history[seen_];
+      if (seen_ < first_learnt) {
         trail_.suffix.push(token);
       } else {
         learn(token);
@@ -136,7 +136,8 @@ class SampleLookup final : public SampleGuesser {
 
   JobKnowledge& job_;
   SuffixIndex own_;
-  Trail trail_;  // After the tokens in own_.
+  int64_t seen_ = 0;  // Tokens of the history.
+  Trail trail_;       // After those.
 };
 
 class LookupGuesser final : public Guesser {

@@ -3,12 +3,12 @@
 #include <functional>
 
 #include "engine/decoding/guesser.h"
-#include "engine/scheduling/sequence.h"
+#include "engine/scheduling/scheduler.h"
 #include "engine/speculation/step_costs.h"
 
 namespace lockstep {
 
-// Chooses the guesses that a step runs.
+// Chooses the guesses that each step runs.
 class Speculator {
  public:
   using Ask = std::function<std::vector<Guess>(const Sequence&, const GuessLimits&)>;
@@ -17,22 +17,13 @@ class Speculator {
   // likely.
   explicit Speculator(const std::optional<StepCosts>& costs) : costs_(costs) {}
 
-  // Sets Sequence::guesses for some of `decoding`, whose runs are in a step of `rows` rows. Returns whether
-  // it did. Where no guess could pay, as in a full batch, it asks for none.
-  bool choose(std::span<Sequence* const> decoding, int64_t rows, const Ask& ask);
+  // Lengthens the step that the scheduler has just planned, and returns by how many guesses. Where none could
+  // pay, as in a full batch, it asks for none.
+  int64_t add_guesses(Scheduler& scheduler, ForwardOrder& order, const Ask& ask);
 
  private:
-  struct Offer {
-    Sequence* sequence = nullptr;
-    Guess guess;
-    double cost = 0;  // Beside that of its row.
-  };
-
-  void gather(std::span<Sequence* const> decoding, const GuessLimits& limits, const Ask& ask);
-  void keep_what_pays(const StepCosts& costs, int64_t sequences, int64_t rows, double plain_time);
-
   std::optional<StepCosts> costs_;
-  std::vector<Offer> offers_;  // A sequence's are in order.
+  int64_t steps_to_rest_ = 0;
 };
 
 }  // namespace lockstep

@@ -27,7 +27,7 @@ double StepCosts::of_guess(int64_t context, int32_t run, int32_t index, double f
   const double attention = kAttentionOfARow * static_cast<double>(context) * cached_token;
   if (state == 0) return attention;
   // Recurrent state is copied first, and after a wrong guess the tokens before it run again.
-  return attention + (index == 0 ? 2 * state : 0) + first_wrong * (run + index) * row;
+  return attention + (index == 0 ? 2 * state : 0) + first_wrong * ((run + index) * row + interruption);
 }
 
 }  // namespace lockstep

@@ -335,3 +335,10 @@ def test_a_pipeline_takes_an_adapter():
     with pipeline(FIXTURES / "llama-head48", lora=FIXTURES / "adapters/llama", **OPTIONS) as pipe:
         (result,) = pipe.generate([{"prompt": case["prompt"]}])
     assert result["choices"][0]["token_ids"] == case["token_ids"]
+
+
+@pytest.mark.parametrize(("speculate", "guesses"), [("auto", True), (True, True), (False, False)])
+def test_speculate_takes_a_name_or_a_truth_value(tmp_path, speculate, guesses):
+    requests, summary = [{"prompt": [1], "allowed_token_ids": [5]}], tmp_path / "summary.json"
+    list(run_batch(GPTJ, requests, tmp_path / "out.jsonl", summary=summary, speculate=speculate, **OPTIONS))
+    assert (json.loads(summary.read_text())["accepted_tokens"] > 0) == guesses

@@ -19,17 +19,18 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 Record = dict[str, Any]
 
 MISSPELT = [
-    "The ferry to the island leaves at seven every morning, exept on Sundays. Passengers who bring a bicycle "
-    "should arrive twenty minutes early, becuase there is room for only twelve on the lower deck. The crossing "
-    "takes about an hour in calm weather. On the island, a narrow road leads from the harbour to the "
-    "lighthouse, where a small museum tells the story of the familys who kept the lamp burning for two hundred "
-    "years. The last boat returns at six, and there is no hotel, so visitors who miss it must ask the warden "
-    "for a bed in the old school.",
+    "The ferry to the island leaves at seven every morning, exept on Sundays. Passengers who bring a bicycle"
+    " should arrive twenty minutes early, becuase there is room for only twelve on the lower deck. The "
+    "crossing takes about an hour in calm weather. On the island, a narrow road leads from the harbour to "
+    "the lighthouse, where a small museum tells the story of the familys who kept the lamp burning for two "
+    "hundred years. The last boat returns at six, and there is no hotel, so visitors who miss it must ask "
+    "the warden for a bed in the old school.",
     "Our library will close for three weeks in March while the roof is repaired. Books that are due during "
-    "that time may be kept untill we open again, and no fines will be charged. The reading group will meet in "
-    "the town hall, on the first floor, at the usual hour. If you have ordered a book from another branch, you "
-    "will recieve a message when it can be collected from the post office. We are sorry for the trouble, and "
-    "we hope that you will enjoy the new windows and the warmer rooms when the work is finnished.",
+    "that time may be kept untill we open again, and no fines will be charged. The reading group will meet "
+    "in the town hall, on the first floor, at the usual hour. If you have ordered a book from another "
+    "branch, you will recieve a message when it can be collected from the post office. We are sorry for the "
+    "trouble, and we hope that you will enjoy the new windows and the warmer rooms when the work is "
+    "finnished.",
 ]
 CODE = [
     (
@@ -167,7 +168,8 @@ def measure(name: str, turns: int, flags: list[str]) -> None:
     seconds = [statistics.median(summary["seconds"] for summary in runs) for runs in (off, auto)]
     print(
         f"| {name} | {batch} | {off[0]['steps']} | {auto[0]['steps']} "
-        f"| {auto[0]['accepted_tokens']} of {auto[0]['guessed_tokens']} | {seconds[0]:.2f} | {seconds[1]:.2f} "
+        f"| {auto[0]['accepted_tokens']} of {auto[0]['guessed_tokens']} "
+        f"| {seconds[0]:.2f} | {seconds[1]:.2f} "
         f"| {statistics.median(gains):.2f} ({min(gains):.2f} to {max(gains):.2f}) |",
         flush=True,
     )
@@ -183,7 +185,8 @@ def main() -> None:
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"expected some of {', '.join(WORKLOADS)}, found {', '.join(sorted(unknown))}")
     print(
-        "| Work | Batch | Steps, off | Steps, auto | Right guesses | Seconds, off | Seconds, auto | Speed-up |"
+        "| Work | Batch | Steps, off | Steps, auto | Right guesses "
+        "| Seconds, off | Seconds, auto | Speed-up |"
     )
     print("|---" * 8 + "|")
     for name in arguments.workloads or WORKLOADS:

@@ -132,7 +132,8 @@ def test_a_full_cache_computes_nothing_twice_if_outputs_run_to_their_limit(tmp_p
     requests = [{"prompt": [i + 1] * 3, "max_tokens": 100, "seed": i, "ignore_eos": True} for i in range(12)]
     limit = least_memory("gptj") + 450_000
     cramped, summary = summary_of(tmp_path, "gptj", requests, "--memory-limit", limit, "--threads", 1)
-    assert summary["computed_tokens"] == 12 * (3 + 99)
+    wrong_guesses = summary["guessed_tokens"] - summary["accepted_tokens"]
+    assert summary["computed_tokens"] - wrong_guesses == 12 * (3 + 99)
     assert cramped == generate("gptj", requests)
 
 

@@ -30,7 +30,8 @@ def run_job(requests: Iterable[Request], *flags: str, ranks: int = 1) -> dict[st
         with open(f"{folder}/in.jsonl", "w") as file:
             file.writelines(json.dumps(request) + "\n" for request in requests)
         files = ["--input", "in.jsonl", "--output", "out.jsonl", "--summary", "summary.json"]
-        command = [*launcher, LOCKSTEP, "generate", *files, "--temperature", "0", "--ignore-eos", *flags]
+        plain_steps = ["--temperature", "0", "--ignore-eos", "--speculate", "off"]
+        command = [*launcher, LOCKSTEP, "generate", *files, *plain_steps, *flags]
         done = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True)
         if done.returncode != 0:
             sys.exit(done.stderr)

@@ -39,6 +39,7 @@ def run_job(requests: list[Record], *flags: str) -> tuple[list[Record], Record]:
         Path(folder, "in.jsonl").write_text("".join(json.dumps(request) + "\n" for request in requests))
         files = ["--input", "in.jsonl", "--output", "out.jsonl", "--summary", "summary.json"]
         command = [str(ROOT / "build" / "bin" / "lockstep"), "generate", "--model", MODEL, *files, *flags]
+        command += ["--speculate", "off"]  # Guesses would hide what masks cost.
         done = subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, text=True)
         if done.returncode != 0:
             sys.exit(done.stderr)

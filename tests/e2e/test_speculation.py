@@ -1,10 +1,12 @@
 """Guessed tokens change no byte of a result."""
 
 import json
+import math
 import random
 
 import pytest
 from chat_models import make_tokenizer, write_model
+from checkpoint_files import copy_of, edit_json, read_tensors, write_tensors
 from harness import CUDA, FIXTURES, error_of, jsonl, run, summary_of
 
 KINDS = [
@@ -60,6 +62,58 @@ def test_a_deterministic_gpu(tmp_path, device, model, flags):
     check_on_against_off(tmp_path, model, echoing_requests(12), "--deterministic", *flags, **options)
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+@pytest.mark.parametrize("fixture", ["qwen3", "mamba2", "qwen3.5-text"])
+def test_a_wrong_guess_that_overflows_fails_no_request(tmp_path, fixture, device):
+    model, tensors = copy_of(fixture, tmp_path), read_tensors(fixture)
+    embedding = next(tensor for name, tensor in tensors.items() if "embed" in name)
+    tensors.setdefault("lm_head.weight", list(embedding))
+    embedding[50] = [math.nan] * len(embedding[50])
+    write_tensors(model, tensors)
+    edit_json(model / "config.json", tie_word_embeddings=False)
+    requests = [
+        {"prompt": [3, 4, 5, 6, 7, 7], "max_tokens": 1, "allowed_token_ids": [50]},  # Never runs its 50.
+        {"prompt": [3, 4, 5, 6], "max_tokens": 9, "logit_bias": {"7": 100}, "presence_penalty": 1},
+        {"prompt": [9, 9, 9, 50, 9, 9], "max_tokens": 4},
+        {
+            "prompt": [3, 4, 5, 6, 7],
+            "max_tokens": 9,
+            "allowed_token_ids": [7, 50],
+            "bad_words": [[6, 7, 50], [7, 7, 7]],
+        },
+    ]
+    options = {"device": device, "dtype": "fp16", "status": 3, "env": {"LOCKSTEP_GPU_CHECK": 0}}
+    (plain, _), (guessed, summary) = (
+        summary_of(tmp_path, model, requests, "--max-batch", 1, "--speculate", mode, **options)
+        for mode in ("off", "on")
+    )
+    assert guessed == plain
+    assert ["choices" in result for result in guessed] == [True, True, False, False]
+    assert summary["guessed_tokens"] > summary["accepted_tokens"]
+
+
+def test_copies_of_state_take_no_room_from_the_longest_request(tmp_path):
+    model = copy_of("jamba", tmp_path)
+    edit_json(model / "config.json", max_position_embeddings=262144)
+    flags = ["--device", "cpu", "--dtype", "fp32", "--max-batch", 8, "--memory-limit", "8MB", "--dry-run"]
+    off, auto = (
+        run(
+            "lockstep",
+            "generate",
+            "--model",
+            model,
+            "--input",
+            "-",
+            *flags,
+            "--speculate",
+            mode,
+            stdin='{"prompt": [1]}',
+        ).stdout.split()[-2]
+        for mode in ("off", "auto")
+    )
+    assert int(auto) == int(off) < 262144
+
+
 def test_grammars_and_stop_strings(tmp_path):
     model = write_model(tmp_path / "m", make_tokenizer())
     properties = {"colour": {"enum": ["red", "rose", "green"]}, "note": {"type": "string", "maxLength": 9}}
@@ -79,6 +133,20 @@ def test_what_a_grammar_forces_is_guessed_the_first_time(tmp_path):
     (result,), summary = summary_of(tmp_path, model, [request])
     assert result["choices"][0]["text"] == "§¶†‡"
     assert 2 * summary["steps"] <= summary["completion_tokens"]
+
+
+def test_an_ambiguous_grammar_is_followed_without_guesses_once_it_is_slow(tmp_path):
+    """Its masks cost more with each token. A regex for the same texts gets guesses to the end."""
+    tokenizer = make_tokenizer()
+    model = write_model(tmp_path / "m", tokenizer, positions=1024)
+    letters = [tokenizer.token_to_id(letter) for letter in "ab"]
+    request = {"prompt": [1], "max_tokens": 450, "temperature": 100, "allowed_token_ids": letters}
+    (slow, ambiguous), (quick, regex) = (
+        summary_of(tmp_path, model, [request | {"structured_outputs": form}], "--speculate", "on")
+        for form in ({"grammar": 'root ::= s "!"\ns ::= s s | [ab]'}, {"regex": "[ab]+!"})
+    )
+    assert slow == quick
+    assert ambiguous["guessed_tokens"] < regex["guessed_tokens"]
 
 
 def test_auto_runs_doubtful_guesses_in_a_small_batch_and_not_in_a_full_one(tmp_path):

@@ -94,6 +94,7 @@ void Generation::answer(const SampleOwner& owner, const Candidate& result,
                         std::span<const Candidate> alternatives) {
   if (!result_.error.empty()) return;
   if (result.token == kNonFiniteLogits) {
+    if (retry_without_guesses(owner)) return;
     result_.error =
         "the model gave logits that are not finite. In fp16 an activation may have passed 65504: try --dtype "
         "bf16 --kv-dtype bf16, or --dtype fp32. Otherwise check the checkpoint's weights";

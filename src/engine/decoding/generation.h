@@ -63,6 +63,8 @@ class Generation {
   virtual void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) = 0;
   virtual void answer_next(const SampleOwner& owner, const Candidate& result,
                            std::span<const Candidate> alternatives) = 0;
+  // For logits that are not finite. Returns whether guesses may be to blame, and the row will come again.
+  virtual bool retry_without_guesses(const SampleOwner& /*owner*/) { return false; }
   virtual std::vector<Completion> take_completions() = 0;
 
   // A new sequence that holds the prompt. Number 0 also gives the prompt's scores, if they are wanted.

@@ -29,7 +29,7 @@ class Sampling final : public Generation {
   std::vector<Guess> guess(int32_t index, const GuessLimits& limits) override {
     Sample& sample = samples_[index];
     const int64_t room = std::ssize(request_.prompt) + decoding().max_tokens - 1 - sample.sequence->length();
-    if (room == 0) return {};
+    if (room == 0 || !sample.may_guess) return {};
     if (!sample.guesser) sample.guesser = setting_.context.guesser->follow(request_, index);
     // Where the run ends in a placeholder, the first guess is for that, and only leads to the others.
     const int64_t unknown = sample.sequence->length() - sample.hypothesis.history().size();
@@ -47,10 +47,11 @@ class Sampling final : public Generation {
     std::unique_ptr<SampleGuesser> guesser;
     // While the answers for its guesses are awaited: how many of them have a sample request.
     std::optional<int32_t> checked_guesses;
+    bool may_guess = true;
   };
 
   void request_next(const Scheduler::Output& output, int32_t row, StepSamples& step) override {
-    auto& [hypothesis, sequence, claim, guesser, checked_guesses] = samples_[output.index];
+    auto& [hypothesis, sequence, claim, guesser, checked_guesses, may_guess] = samples_[output.index];
     if (!sequence) return;  // The step ran ahead, and the token before this row turned out to be the last.
     if (checked_guesses) return;  // The row of a guess, which was dealt with along with the first.
     const Decoding& d = decoding();
@@ -101,7 +102,7 @@ class Sampling final : public Generation {
 
   void answer_next(const SampleOwner& owner, const Candidate& result,
                    std::span<const Candidate> alternatives) override {
-    auto& [hypothesis, sequence, claim, guesser, checked_guesses] = samples_[owner.index];
+    auto& [hypothesis, sequence, claim, guesser, checked_guesses, may_guess] = samples_[owner.index];
     const int32_t accepted = owner.guesses_before;
     if (checked_guesses && (accepted == *checked_guesses || result.token != sequence->guesses[accepted])) {
       setting_.scheduler.settle(*sequence, accepted);
@@ -122,6 +123,17 @@ class Sampling final : public Generation {
       if (setting_.context.guesser != nullptr) setting_.context.guesser->note_output(hypothesis);
       --unfinished_;
     }
+  }
+
+  // A GPU hides a run's later rows from its earlier ones by weights of zero, so a guess that overflows turns
+  // them all to NaN, and their keys, values and state too.
+  bool retry_without_guesses(const SampleOwner& owner) override {
+    Sample& sample = samples_[owner.index];
+    if (!sample.checked_guesses) return false;
+    sample.checked_guesses.reset();
+    sample.may_guess = false;
+    setting_.scheduler.start_over(*sample.sequence);
+    return true;
   }
 
   std::vector<Completion> take_completions() override {

@@ -25,8 +25,7 @@ Demand demand_of(const PlanQuestion& q, const StepLimits& limits, CacheKind kind
   const int64_t batch = limits.runs;
   if (kind == CacheKind::Slots) {
     const int64_t idle = std::max<int64_t>(4, batch / 2);
-    const int64_t copies = q.options.speculation == Speculation::Off ? 0 : std::min(batch, kMostStateCopies);
-    return {batch + reuse, batch + reuse, batch + copies + reuse * idle, idle};
+    return {batch + reuse, batch + reuse, batch + reuse * idle, idle};
   }
   const int64_t whole = ceil_div(limits.positions, kPageTokens);
   const int64_t kept =
@@ -99,7 +98,7 @@ void enlarge_cache(const PlanQuestion& q, std::vector<MemoryPlan>& plans) {
   const Demand& pages = demands[CacheKind::Pages];
   const Demand& window = demands[CacheKind::Window];
   Spender spender(q, plans);
-  // More state slots only keep prefixes and serve guesses, while more pages let more sequences run.
+  // More state slots only keep prefixes, while more pages let more sequences run.
   spender.grow(CacheKind::Slots, demands[CacheKind::Slots].most,
                q.source.info().has_attention() ? kLesserShare : 1);
 
@@ -112,6 +111,10 @@ void enlarge_cache(const PlanQuestion& q, std::vector<MemoryPlan>& plans) {
   spender.grow(CacheKind::Window, std::min(window.most, spender.blocks(CacheKind::Pages)));
   spender.grow_both(window.most, pages.most);
   spender.grow(CacheKind::Pages, pages.most);
+  // Guesses come last, so that they change no limit on a request.
+  if (const int64_t slots = demands[CacheKind::Slots].most;
+      slots > 0 && q.options.speculation != Speculation::Off)
+    spender.grow(CacheKind::Slots, slots + std::min(plans[0].scheduler.limits.runs, kMostStateCopies));
 
   // A GPU's cache is all allocated at the start, so idle blocks cost nothing. The host's is committed as it
   // is touched, so there they are limited.

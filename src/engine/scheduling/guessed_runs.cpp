@@ -27,6 +27,12 @@ void Scheduler::settle(Sequence& sequence, int32_t accepted) {
   --unsettled_;
 }
 
+void Scheduler::start_over(Sequence& sequence) {
+  stop(sequence);
+  sequence.next_output = sequence.length() - 1;
+  waiting_.insert(&sequence);
+}
+
 // Right guesses bring a sequence's growth forward, which would upset a forecast that counts on others to end
 // first. So all that the running sequences may come to need is set aside, whenever they will need it.
 PerCache<int64_t> Scheduler::blocks_to_come() {

@@ -67,6 +67,8 @@ class Scheduler {
   // For every sequence that ran guesses, before it is given more work: the first `accepted` are its next
   // tokens.
   void settle(Sequence& sequence, int32_t accepted);
+  // In place of settle(), if guesses may have spoilt its cache: it is computed again, up to its last logits.
+  void start_over(Sequence& sequence);
 
   const SchedulerOptions& options() const { return options_; }
   int64_t waiting() const { return std::ssize(waiting_); }

@@ -5,6 +5,7 @@
 
 #include "engine/speculation/forced_tokens.h"
 #include "engine/speculation/hit_rates.h"
+#include "text/grammar/time_limit.h"
 
 namespace lockstep {
 namespace {
@@ -20,6 +21,9 @@ constexpr int64_t kLongestSkip = 12;
 // Of tokens that came while no guess was wanted, only this many are learnt from.
 constexpr int64_t kMostLearnt = 32;
 constexpr float kWeightOfLatestHit = 0.15F;
+// A user's own EBNF may be so ambiguous that masks for wrong guesses would hold up the whole batch. A sample
+// whose search for guesses once takes longer than this gets no more.
+constexpr double kSlowestSearchSeconds = 5e-3;
 
 // What all samples of a job draw on.
 struct JobKnowledge {
@@ -43,17 +47,19 @@ class SampleLookup final : public SampleGuesser {
  public:
   SampleLookup(JobKnowledge& job, const Request& request)
       : job_(job),
+        has_ebnf_(request.decoding.grammar.kind == GrammarSpec::Kind::Ebnf),
         own_(std::bit_ceil<uint64_t>(
             std::min(kMostOwnTokens,
                      std::ssize(request.prompt) + std::min(request.decoding.max_tokens, kRoomForOutput)))) {}
 
   std::vector<Guess> guess(const Hypothesis& hypothesis, const GuessLimits& limits) override {
+    if (gave_up_) return {};
     catch_up(hypothesis);
     std::vector<Guess> guesses;
     try {
       extend(hypothesis, limits, guesses);
     } catch (const GrammarError&) {
-      return guesses;  // If the sample really gets that far, it meets the error itself.
+      gave_up_ = true;  // If the sample really gets that far, it meets the error itself.
     }
     return guesses;
   }
@@ -83,12 +89,16 @@ class SampleLookup final : public SampleGuesser {
     advance(trail_, found, token, best && best->token == token);
   }
 
-  void extend(const Hypothesis& hypothesis, const GuessLimits& limits, std::vector<Guess>& guesses) const {
+  void extend(const Hypothesis& hypothesis, const GuessLimits& limits, std::vector<Guess>& guesses) {
+    std::optional<grammar::TimeLimit> time_limit;
+    if (has_ebnf_) time_limit.emplace(kSlowestSearchSeconds);
     Trail trail = trail_;
     std::optional<Hypothesis> ahead;  // Copied only once there is a guess.
     std::vector<uint32_t> mask(hypothesis.has_mask() ? mask_words(job_.vocab) : 0);
     for (float chance = 1; std::ssize(guesses) < limits.most;) {
       if (!mask.empty()) (ahead ? *ahead : hypothesis).fill_mask(mask);
+      gave_up_ = time_limit && time_limit->passed();
+      if (gave_up_) return;
       const Continuations found = look_up(trail);
       const std::optional<Guess> next = likeliest(trail, found, mask);
       if (!next) return;
@@ -135,6 +145,8 @@ class SampleLookup final : public SampleGuesser {
   }
 
   JobKnowledge& job_;
+  bool has_ebnf_;
+  bool gave_up_ = false;
   SuffixIndex own_;
   int64_t seen_ = 0;  // Tokens of the history.
   Trail trail_;       // After those.

@@ -7,9 +7,9 @@ namespace lockstep::grammar {
 // Counts this thread's processor time, which stands still while a job is suspended.
 class TimeLimit {
  public:
-  explicit TimeLimit(int seconds) : seconds_(seconds), end_(now() + seconds) {}
+  explicit TimeLimit(double seconds) : seconds_(seconds), end_(now() + seconds) {}
 
-  int seconds() const { return seconds_; }
+  double seconds() const { return seconds_; }
   bool passed() const { return now() > end_; }
 
  private:
@@ -19,7 +19,7 @@ class TimeLimit {
     return static_cast<double>(time.tv_sec) + 1e-9 * static_cast<double>(time.tv_nsec);
   }
 
-  int seconds_;
+  double seconds_;
   double end_;
 };
 

@@ -59,7 +59,7 @@ std::string report_of(const Survey& found, const MemoryPlan& plan) {
   return report + fmt::format(
                       "{} prompt tokens, of which about {} need computing; at most {} output tokens; the "
                       "longest sequence has at most {}\n"
-                      "memory plan for each rank: weights {}, cache {}, scratch {}; up to {} sequences of up "
+                      "memory plan for rank 0: weights {}, cache {}, scratch {}; up to {} sequences of up "
                       "to {} tokens\n",
                       found.tally.counts.prompt_tokens, found.size.prefill_tokens, found.size.output_tokens,
                       found.size.longest_sequence, format_bytes(plan.needs.weight_bytes),

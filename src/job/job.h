@@ -16,7 +16,8 @@ struct JobOptions {
   std::string summary;                // A file, or empty.
   IfExists if_exists = IfExists::Refuse;
   std::optional<Shard> shard;
-  int64_t look_ahead = 32768;  // Requests, among which those that share a prefix run together.
+  // Among this many requests, those that share a prefix run together. If negative, the job chooses.
+  int64_t look_ahead = -1;
   FieldDefaults defaults;
   ChatOptions chat;         // Its time is set by the job.
   std::string served_name;  // What results call the model, in place of its folder or hub name.

@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 
 // No request starts while this many batches of results wait for the writer's thread.
 constexpr int64_t kBatchesUnwritten = 4;
+constexpr int64_t kUsualLookAhead = 32768;
 
 bool same_file(const std::string& a, const std::string& b) {
   if (a.empty() || b.empty()) return false;
@@ -184,10 +185,14 @@ void JobLeader::start_writer(const Tokenizer* tokenizer) {
   writer_.emplace(*output_, std::move(pending_.value()), ResultFormat{state_.stamp, tokenizer}, kept_.tally);
 }
 
+bool JobLeader::can_be_resumed() const { return output_->resumable() && input_->digest(); }
+
 std::unique_ptr<LookAhead> JobLeader::start_reading(Session& session, const RequestParser& parser) {
+  // Grouping makes most results wait, and those of a stopped job reach its output only if it is resumed.
+  const int64_t lines = job_.look_ahead >= 0 ? job_.look_ahead : can_be_resumed() ? kUsualLookAhead : 0;
   return std::make_unique<LookAhead>(*input_, parser, std::move(kept_.answered),
                                      session.layout().sizes().replicas,
-                                     session.options().prefix_reuse ? job_.look_ahead : 0);
+                                     session.options().prefix_reuse ? lines : 0);
 }
 
 void JobLeader::lead(Session& session, Engine& engine, LookAhead& ahead) {
@@ -279,8 +284,7 @@ std::string JobLeader::rescue() {
     const std::string saved = writer_ ? fmt::format("{} results are saved", writer_->stop()) : "";
     // Until the earlier results are counted, a summary would say that there are none.
     if (summary_file_ && (has_begun_ || !output_->earlier())) summary_file_->write(summarize());
-    const bool can_resume = writer_ && output_->resumable() && input_->digest();
-    return saved + (can_resume ? "; run again with --resume to finish" : "");
+    return saved + (writer_ && can_be_resumed() ? "; run again with --resume to finish" : "");
   } catch (const std::exception& error) {
     return error.what();
   }

@@ -34,6 +34,7 @@ class JobLeader {
   void abandon();
 
  private:
+  bool can_be_resumed() const;
   void review_earlier(Session& session);
   void begin_output();
   void start_writer(const Tokenizer* tokenizer);

@@ -109,7 +109,7 @@ bool LookAhead::may_start(bool idle) {
 
 std::vector<ParsedLine> LookAhead::take(int replica, bool idle) {
   std::unique_lock lock(mutex_);
-  if (failure_ && order_.lines() == 0) std::rethrow_exception(failure_);
+  if (failure_ && idle && order_.lines() == 0) std::rethrow_exception(failure_);
   if (!may_start(idle)) return {};
   const std::vector<std::string> packed = order_.take(replica);
   if (order_.lines() == 0) held_since_.reset();

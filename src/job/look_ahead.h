@@ -21,7 +21,7 @@ class LookAhead {
   ~LookAhead();
 
   // The lines that the replica should start now, if any. `idle` says that no replica has work. Throws if the
-  // input could not be read, once all the lines before the fault are taken.
+  // input could not be read, once all the lines before the fault are answered.
   std::vector<ParsedLine> take(int replica, bool idle);
   void wait_for_a_line(double seconds);
   bool exhausted() const;

@@ -1,9 +1,12 @@
 """Requests that share a prefix run together, wherever they stand in the input."""
 
+import gzip
 import json
 import os
 import random
 import subprocess
+import threading
+import zlib
 
 import pytest
 from chat_models import make_tokenizer, user, write_model
@@ -146,7 +149,8 @@ def test_a_stream_is_grouped_and_answered_while_its_writer_waits(tmp_path):
     requests = questions(24)
     reader, writer = os.pipe()
     os.write(writer, jsonl(requests).encode())  # It fits in the pipe, so there is no pause in it.
-    words = ["timeout", "120", *command("lockstep", *arguments(tmp_path), "--input", "-", "--max-batch", 2)]
+    flags = ["--input", "-", "--max-batch", 2, "--look-ahead", 1000]
+    words = ["timeout", "120", *command("lockstep", *arguments(tmp_path), *flags)]
     with subprocess.Popen(words, stdin=reader, stdout=subprocess.PIPE, env=environment()) as process:
         os.close(reader)
         with open(writer, "w") as more:
@@ -156,6 +160,27 @@ def test_a_stream_is_grouped_and_answered_while_its_writer_waits(tmp_path):
                 lines.append(json.loads(process.stdout.readline())["line"])
     assert (process.returncode, lines) == (0, list(range(1, 124)))
     assert summary_in(tmp_path)["computed_tokens"] <= 1.1 * least_work(requests)
+
+
+@pytest.mark.parametrize("stream", ["--input", "--output"])
+def test_a_job_that_cannot_be_resumed_keeps_its_order_unless_told(tmp_path, stream):
+    """So a stop finds nearly all of its finished results in the output."""
+    requests = questions()
+    _, in_order = run_file(tmp_path, requests, "--max-batch", 1, "--look-ahead", 0)
+    files = {"--input": tmp_path / "in.jsonl", "--output": tmp_path / "other.jsonl", stream: "-"}
+    flags = [word for pair in files.items() for word in pair]
+    run("lockstep", *arguments(tmp_path), *flags, "--max-batch", 1, stdin=jsonl(requests))
+    assert summary_in(tmp_path)["computed_tokens"] == in_order["computed_tokens"] > 2 * least_work(requests)
+
+
+def test_all_lines_before_the_damage_in_a_stream_are_answered(tmp_path):
+    damaged = gzip.compress(jsonl(questions()).encode())[:-40]
+    whole_lines = zlib.decompressobj(wbits=31).decompress(damaged).count(b"\n")
+    os.mkfifo(tmp_path / "in.jsonl.gz")
+    threading.Thread(target=(tmp_path / "in.jsonl.gz").write_bytes, args=[damaged], daemon=True).start()
+    flags = ["--input", tmp_path / "in.jsonl.gz", "--look-ahead", 1000]
+    done = run("lockstep", *arguments(tmp_path), *flags, status=1)
+    assert done.stdout.count("\n") == whole_lines > 400
 
 
 def test_a_killed_job_keeps_the_results_that_ran_ahead_and_groups_the_rest(tmp_path):

@@ -168,7 +168,7 @@ def test_a_dry_run_reports_what_the_job_would_without_weights(tmp_path, ranks):
         f"\n{sum(result['usage']['prompt_tokens'] for result in results if 'usage' in result)} prompt tokens"
         in report
     )
-    assert "memory plan for each rank: weights" in report
+    assert "memory plan for rank 0: weights" in report
     assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "m"]
     assert "1 requests, 0 bad" in run("lockstep", *GPTJ, "--dry-run", "--prompt", "a").stdout
 

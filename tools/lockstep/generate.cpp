@@ -93,10 +93,10 @@ void add_generate(Command& root) {
   command.option("--shard", "I/N",
                  "Run every Nth request, from number I (counted from 0); lockstep merge joins the parts",
                  [args](const std::string& text) { args->job.shard = Shard::parse(text); });
-  command.integer(
-      "--look-ahead",
-      "Among this many requests, those that share a prefix run together (default: 32768; 0 for none)",
-      args->job.look_ahead, 0, 1 << 24);
+  command.integer("--look-ahead",
+                  "Among this many requests, those that share a prefix run together (default: 32768 from a "
+                  "file to a file, else 0)",
+                  args->job.look_ahead, 0, 1 << 24);
   command.flag("--dry-run",
                "Report bad lines, token counts and the memory plan; load no weights and write no file",
                args->dry_run);

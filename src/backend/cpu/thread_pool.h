@@ -54,13 +54,13 @@ class ThreadPool {
   // A cache line takes up to 200 ns to reach a core on another chiplet, and a decode step has hundreds of
   // rounds. So a round is announced in one line, and each thread claims tasks in a line that the caller need
   // not reset.
-  struct Announcement {
+  struct alignas(8) Announcement {
     uint32_t round = 0;
     uint32_t tasks = 0;
   };
   // How many of a share's tasks were taken in `round`: by its owner from the front, and by others from the
   // back, where the owner has fetched nothing yet.
-  struct Claims {
+  struct alignas(8) Claims {
     uint32_t round = 0;
     uint16_t front = 0;
     uint16_t back = 0;

@@ -3,7 +3,7 @@
 
 Every engine gets the same prompt ids, decodes greedily, and writes the same number of tokens for each chat.
 Each run is a process of its own, under one cap on memory; its time leaves out loading. The work folder keeps
-the peers' models, the requests, each run's answers, and table.md. Example: whole_job.py --work-dir /tmp/job
+the peers' models, the requests, each run's answers, and table.md. Example: whole_job.py --work-dir job
 """
 
 import argparse

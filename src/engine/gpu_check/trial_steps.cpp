@@ -92,12 +92,12 @@ TrialSteps make_trial_steps(const StepLimits& limits, bool has_pages, Range toke
   Lengths mixed(few, 1);
   mixed[0] = prompt;
   planner.add(mixed);
-  planner.add(Lengths(few, 3));  // As with guessed tokens.
   planner.add({1});
   planner.add(Lengths(kManySequences, 1));
   // A GPU runs a size plainly once, then records it and replays the recording.
   for (int turn = 0; turn < 3; ++turn) planner.add(Lengths(few, 1), true);
   for (int turn = 0; turn < 3; ++turn) planner.add(Lengths(kManySequences, 1), true);
+  planner.add(Lengths(few, 3));  // As with guessed tokens.
   return planner.finish();
 }
 

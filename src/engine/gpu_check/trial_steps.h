@@ -20,8 +20,8 @@ struct TrialStep {
 };
 
 // A short job with each kind of step, as far as `limits` allow: prompts that cross page and tile edges,
-// decoding at two batch sizes, both in one step, and short runs as of guesses. The replayable steps come
-// last. Every row's logits are wanted if the step decodes, and otherwise each run's last.
+// decoding at two batch sizes, both in one step, replayable steps, and after those short runs as of guesses.
+// Every row's logits are wanted if the step decodes, and otherwise each run's last.
 struct TrialSteps {
   std::vector<TrialStep> steps;
   PerCache<int32_t> blocks;  // How many the steps use.

@@ -125,7 +125,7 @@ def test_a_bad_request_raises_the_engines_words_and_the_pipeline_goes_on():
     ("model", "options", "message"),
     [
         (FIXTURES / "nowhere", {}, "there is no folder"),
-        (GPTJ, {"tp": 3}, "3 ranks"),
+        (GPTJ, {"tp": 5}, "5 ranks"),
         (GPTJ, {"dtype": "fp64"}, "--dtype: expected auto, fp32"),
         (GPTJ, {"stop": [1]}, "^stop must be a string or a list of strings"),
     ],

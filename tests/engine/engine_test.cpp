@@ -89,20 +89,10 @@ TEST(Scheduler, AnswersEveryRequestRightlyAndLeaksNothing) {
 
     std::vector<Request> requests(job.between(1, 25));
     for (Request& request : requests) request = job.request();
-    size_t submitted = 0;
-    size_t answered = 0;
-    for (int steps = 0; answered < requests.size() || !rig.engine.idle(); ++steps, rig.engine.step()) {
-      RC_ASSERT(steps < 200000);
-      for (; submitted < requests.size() && job.between(0, 2) > 0; ++submitted) {
-        rig.engine.submit(requests[submitted], [&, i = submitted](const Result& result) {
-          check_result(requests[i], result);
-          if (requests[i].decoding.beam_width == 1) check_edits(requests[i], rig.runner);
-          ++answered;
-        });
-      }
-    }
-    RC_ASSERT(answered == requests.size());
-    RC_ASSERT(rig.engine.cache_blocks_in_use() == 0);
+    job.trickle(rig.engine, requests, [&](size_t i, const Result& result) {
+      check_result(requests[i], result);
+      if (requests[i].decoding.beam_width == 1) check_edits(requests[i], rig.runner);
+    });
     preemptions += rig.engine.stats().preemptions;
     reused += rig.engine.stats().reused_tokens;
   }));

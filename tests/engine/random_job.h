@@ -1,5 +1,8 @@
 #pragma once
 
+#include <rapidcheck.h>
+
+#include <functional>
 #include <random>
 
 #include "engine/toy_model.h"
@@ -58,6 +61,24 @@ class RandomJob {
     if (between(0, 2) == 0) d.logit_bias = {{between(0, kVocab - 1), 0.3F}};
     if (between(0, 2) == 0) d.bad_phrases = {{between(0, kVocab - 1)}};
     return request;
+  }
+
+  // Submits the requests a few at a time between steps. Each must get one result, and leave no block in use.
+  void trickle(Engine& engine, const std::vector<Request>& requests,
+               const std::function<void(size_t, const Result&)>& check) {
+    size_t submitted = 0;
+    size_t answered = 0;
+    for (int steps = 0; answered < requests.size() || !engine.idle(); ++steps, engine.step()) {
+      RC_ASSERT(steps < 200000);
+      for (; submitted < requests.size() && between(0, 2) > 0; ++submitted) {
+        engine.submit(requests[submitted], [&, i = submitted](const Result& result) {
+          check(i, result);
+          ++answered;
+        });
+      }
+    }
+    RC_ASSERT(answered == requests.size());
+    RC_ASSERT(engine.cache_blocks_in_use() == 0);
   }
 
  private:

@@ -130,18 +130,9 @@ TEST(Speculation, ChangesNoResultAndLeaksNothingUnderHostileGuesses) {
                     : std::make_unique<Oracle>(requests, expected, static_cast<Manner>(std::min(manner, 5))),
         std::nullopt);
 
-    size_t submitted = 0;
-    size_t answered = 0;
-    for (int steps = 0; answered < requests.size() || !rig.engine.idle(); ++steps, rig.engine.step()) {
-      RC_ASSERT(steps < 200000);
-      for (; submitted < requests.size() && job.between(0, 2) > 0; ++submitted) {
-        rig.engine.submit(requests[submitted], [&, i = submitted](const Result& result) {
-          RC_ASSERT(contents_of(result) == contents_of(expected[i]));
-          ++answered;
-        });
-      }
-    }
-    RC_ASSERT(rig.engine.cache_blocks_in_use() == 0);
+    job.trickle(rig.engine, requests, [&](size_t i, const Result& result) {
+      RC_ASSERT(contents_of(result) == contents_of(expected[i]));
+    });
     EngineStats& total = totals[{style, options.cache.groups[CacheKind::Slots].blocks > 0}];
     total.guessed_tokens += rig.engine.stats().guessed_tokens;
     total.accepted_tokens += rig.engine.stats().accepted_tokens;

@@ -81,7 +81,7 @@ uint32_t ThreadPool::await_change(const std::atomic<uint32_t>& value, uint32_t o
 
 void ThreadPool::share_out(int64_t tasks, const void* context, Call call) {
   for (int64_t first = 0; first < tasks; first += kMaxRoundTasks) {
-    const Announcement announced = {++rounds_,
+    const Announcement announced = {round_.load(kRelaxed) + 1,
                                     static_cast<uint32_t>(std::min(kMaxRoundTasks, tasks - first))};
     call_ = call;
     context_ = context;

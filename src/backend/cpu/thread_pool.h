@@ -97,8 +97,7 @@ class ThreadPool {
   alignas(128) std::atomic<uint32_t> finished_by_workers_ = 0;  // In all rounds.
 
   // Touched only by the caller.
-  alignas(128) uint32_t rounds_ = 0;
-  uint32_t expected_of_workers_ = 0;
+  alignas(128) uint32_t expected_of_workers_ = 0;
   struct {
     intptr_t from = 0;
     int64_t tasks = 0;
